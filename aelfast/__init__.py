@@ -1,0 +1,29 @@
+"""Fused kernels and a trainer for recurrent reply generators over very large vocabularies."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from aelfast import nn
+    from aelfast.bot import load
+    from aelfast.ops.approximate_embedding import approximate_embedding
+    from aelfast.ops.linear_cross_entropy import linear_cross_entropy
+    from aelfast.ops.linear_sample import linear_sample
+    from aelfast.ops.linear_topk import linear_topk
+
+__all__ = ["approximate_embedding", "linear_cross_entropy", "linear_sample", "linear_topk", "load", "nn"]
+
+
+def __getattr__(name: str) -> Any:
+    """Load a public name on first use, so that the command line starts without torch."""
+    if name not in __all__:
+        raise AttributeError(f"module 'aelfast' has no attribute {name!r}")
+    if name == "nn":
+        return import_module("aelfast.nn")
+    home = "aelfast.bot" if name == "load" else f"aelfast.ops.{name}"
+    globals()[name] = getattr(import_module(home), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __all__
