@@ -1,0 +1,1 @@
+"""Scores of replies, comparisons of runs and ratings by people."""
