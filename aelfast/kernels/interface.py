@@ -1,0 +1,199 @@
+"""What a back end provides. The ops check their arguments, so a back end does not.
+
+Letters: N rows, V words, H hidden width, D embedding width, B sequences, T steps, S positions attended
+to, A attention width.
+
+The activations' dtype is the *compute* dtype. Under autocast a table (`weight`, `embedding`, `bias` of a
+sweep) may be float32 while they are 16-bit: the back end rounds it as it reads. *Wide* is float32, or
+float64 when that is the compute dtype. Inputs have any strides and are never written. Outputs are new and
+contiguous. There is at least one row and one word. A NaN stays in its row, and ids stay in range.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+Gradients = tuple[Tensor | None, ...]
+
+
+class Tables(NamedTuple):
+    """The softmax is over (hidden @ weight.T + bias) * scale."""
+
+    weight: Tensor  # (V, H)
+    embedding: Tensor  # (V, D)
+    bias: Tensor | None  # (V,)
+    scale: float
+
+
+class Soft(NamedTuple):
+    """An expected embedding, and what its backward pass needs.
+
+    A logit's gradient is p * (g·E[word] - g·expected). At the top word of a sharp softmax that difference
+    cancels, so there it is taken as -p * g·offset.
+    """
+
+    expected: Tensor  # (N, D) wide
+    offset: Tensor  # (N, D) wide: expected - E[top]
+    top: Tensor  # (N,) int64: the likeliest word
+    lse: Tensor  # (N,) wide: log-sum-exp of the scaled logits
+
+
+class Sweeps(Protocol):
+    """Passes over the vocabulary, in memory that does not grow with N × V."""
+
+    def soft_embed(self, hidden: Tensor, tables: Tables) -> Soft: ...
+
+    def soft_embed_backward(
+        self, hidden: Tensor, tables: Tables, soft: Soft, grad: Tensor, needs: Sequence[bool]
+    ) -> Gradients:
+        """Gradients of (hidden, weight, embedding, bias), each in its input's dtype, or None if not needed.
+
+        `grad` is (N, D) in the compute dtype.
+        """
+
+    def cross_entropy(
+        self,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        target: Tensor,
+        row_weight: Tensor,
+        smoothing: float,
+        needs: Sequence[bool],
+    ) -> tuple[Tensor, Tensor, Gradients]:
+        """Each row's -log p[target] and log-sum-exp, and gradients of (hidden, weight, bias). All are wide.
+
+        The logits' gradient is row_weight * (p - (1 - smoothing) * one_hot(target) - smoothing / V), with
+        `row_weight` (N,) wide, of any magnitude. `target` is (N,) int64, and -1 in a row to ignore, which
+        gives zeros throughout.
+        """
+
+    def topk(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, k: int) -> tuple[Tensor, Tensor]:
+        """Log-probabilities (N, k) wide and distinct ids (N, k) int64, best first, for 1 <= k <= V."""
+
+    def sample(
+        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, scale: float, uniform: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The word at which each row's cumulative probability passes `uniform` (N,) float64.
+
+        Returns log-probabilities (N,) wide and ids (N,) int64.
+        """
+
+
+class Attention(NamedTuple):
+    """At each step, softmax(score · tanh(keys + query)) @ values is added to the projected input."""
+
+    keys: Tensor  # (B, S, A)
+    values: Tensor  # (B, S, 3H)
+    score: Tensor  # (A,)
+    lengths: Tensor  # (B,) int64: the positions in use, taken as at least 1 and at most S
+    order: Tensor  # (B,) int64, a permutation: packed sequence b attends to row order[b] of the above
+
+
+class Scan(NamedTuple):
+    """A teacher-forced recurrence. Rows are packed as in a PackedSequence."""
+
+    outputs: Tensor  # (N, H)
+    last: Tensor  # (B, H): each sequence's state after the last step that it ran
+    weights: Tensor  # (N, S) float32: of the attention, zero past a length; S is 0 without it
+    previous: Tensor  # (N, H): the state that entered each step
+    gates: Tensor  # (N, 4H + A): reset, update, candidate, the candidate's recurrent term; the query
+
+
+class ScanGradients(NamedTuple):
+    projected: Tensor  # (N, 3H)
+    recurrent: Tensor  # (N, 3H + A): of previous @ weight.T + bias
+    state: Tensor  # (B, H)
+    keys: Tensor  # (B, S, A); (B, 0, 0) without attention
+    score: Tensor  # (B, A) float32, to be summed over B
+
+
+class Cell(NamedTuple):
+    """An nn.GRUCell's parameters in the compute dtype, with zeros for absent biases."""
+
+    weight_ih: Tensor  # (3H, D)
+    weight_hh: Tensor  # (3H, H)
+    bias_ih: Tensor  # (3H,)
+    bias_hh: Tensor  # (3H,)
+
+
+class Trace(NamedTuple):
+    """A soft rollout. Everything is zero in the steps that a row did not run."""
+
+    outputs: Tensor  # (T, B, D): `expected`, or E[top] if straight-through; the next step's input
+    top: Tensor  # (T, B) int64
+    lengths: Tensor  # (B,) int64: the steps that each row ran, its end word's included
+    states: Tensor  # (T, B, H): after each step
+    noisy: Tensor  # (T, B, H): states + noise, which is the sweep's `hidden`
+    gates: Tensor  # (T, B, 4H): as in Scan
+    expected: Tensor  # (T, B, D) float32: this and the next two as in Soft
+    offset: Tensor  # (T, B, D) float32
+    lse: Tensor  # (T, B) float32
+
+
+class TraceGradients(NamedTuple):
+    """Zero in the steps that a row did not run. The op makes the parameters' gradients from these."""
+
+    projected: Tensor  # (T, B, 3H): of input @ weight_ih.T + bias_ih
+    recurrent: Tensor  # (T, B, 3H): of state @ weight_hh.T + bias_hh
+    outputs: Tensor  # (T, B, D): the upstream gradient plus what the next step fed back
+    first_input: Tensor  # (B, D)
+    state: Tensor  # (B, H)
+
+
+class Recurrences(Protocol):
+    """GRU loops over time, in float32, bfloat16 or float16. Unmarked tensors are in the compute dtype."""
+
+    def scan(
+        self,
+        projected: Tensor,
+        sizes: Tensor,
+        state: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        reverse: bool,
+        attention: Attention | None,
+    ) -> Scan:
+        """Run the cell over `projected` (N, 3H), the inputs' share of the gates, from `state` (B, H).
+
+        `sizes` is a PackedSequence's batch_sizes, on the CPU. `weight` (3H + A, H) and `bias` (3H + A,) map
+        a state to its share of the gates, followed by the attention's query. With `reverse` each sequence
+        runs from its last step to its first.
+        """
+
+    def scan_backward(
+        self,
+        scan: Scan,
+        sizes: Tensor,
+        weight: Tensor,
+        reverse: bool,
+        attention: Attention | None,
+        grad_outputs: Tensor,
+        grad_last: Tensor,
+        grad_weights: Tensor,
+    ) -> ScanGradients:
+        """The three upstream gradients are shaped and typed as their fields of `scan`.
+
+        Of `scan`, only `weights`, `previous` and `gates` are read.
+        """
+
+    def rollout(
+        self,
+        first_input: Tensor,
+        state: Tensor,
+        cell: Cell,
+        tables: Tables,
+        noise: Tensor,
+        lengths: Tensor,
+        straight_through: bool,
+        end_id: int,
+    ) -> Trace:
+        """Feed each step's embedding back as the next input, from `first_input` (B, D) and `state` (B, H).
+
+        `noise` (T, B, H) is already scaled. `lengths` (B,) int64 lies in 0..T. A row also stops after the
+        step whose top word is `end_id`; -1 means none.
+        """
+
+    def rollout_backward(self, trace: Trace, state: Tensor, cell: Cell, tables: Tables, grad: Tensor) -> TraceGradients:
+        """`grad` (T, B, D) is the gradient of `trace.outputs`; it is not read past a row's length."""
