@@ -1,0 +1,34 @@
+"""Cutting text into words. Each language's module has `analyse`, `tidy` and `version`."""
+
+import unicodedata
+from collections.abc import Iterable
+from types import ModuleType
+
+from aelfast.errors import UserError
+from aelfast.text.analysers import chinese, english, korean
+from aelfast.text.words import Word, join
+
+_MODULES = {"en": english, "zh": chinese, "ko": korean}
+
+
+def analyser(language: str) -> ModuleType:
+    if language not in _MODULES:
+        raise UserError(f"the language is {language!r}; choose from {', '.join(_MODULES)}")
+    return _MODULES[language]
+
+
+def normalise(text: str) -> str:
+    """NFC with single spaces. NFKC would turn Korean letters such as ㅋㅋ into other code points."""
+    return " ".join(unicodedata.normalize("NFC", text).split())
+
+
+def analyse(texts: Iterable[str], language: str) -> list[list[Word]]:
+    """The words of each text."""
+    # Half a surrogate pair can come from a terminal or from JSON; the native analysers cannot take one.
+    whole = (text.encode(errors="replace").decode() for text in texts)
+    return analyser(language).analyse([normalise(text) for text in whole])
+
+
+def spell_out(words: Iterable[Word], language: str) -> str:
+    """The text that `words` came from."""
+    return analyser(language).tidy(normalise(join(words)))
