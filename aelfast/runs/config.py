@@ -1,0 +1,190 @@
+"""Every setting of a run, with its type, range and default. docs/training.md explains them."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Annotated, Any, Literal
+
+from aelfast.decoding.config import DecodeConfig
+from aelfast.errors import UserError
+from aelfast.models.config import ModelConfig
+from aelfast.runs.schema import Range, flatten
+from aelfast.text.config import TextConfig
+
+Count = Annotated[int, Range(0, 10**12)]
+Positive = Annotated[int, Range(1, 10**9)]
+Amount = Annotated[float, Range(0)]
+Share = Annotated[float, Range(0, 1)]
+Rate = Annotated[float, Range(1e-12, 100)]
+
+StageName = Literal[
+    "mimic", "lm_pretraining", "mle", "language_model", "tune_mmi", "discriminator", "ael", "regs"
+]
+
+
+@dataclass(frozen=True)
+class TrainingConfig:
+    """What all stages share."""
+
+    # Ends each stage after this many steps; 0 sets no limit.
+    max_steps: Count = 0
+    # Validate on the training pairs, so that the model that recalls them best is kept.
+    by_heart: bool = False
+    valid_pairs: Positive = 5000
+    valid_replies: Positive = 1000
+
+
+@dataclass(frozen=True)
+class MachineConfig:
+    """How the work is carried out. These alone may change when a run is resumed."""
+
+    device: Literal["auto", "cpu"] = "auto"
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    # Each process takes its share of a batch in this many parts, to save memory.
+    accumulate: Annotated[int, Range(1, 4096)] = 1
+    checkpoint_seconds: Amount = 60.0
+    log_every: Positive = 20
+
+
+@dataclass(frozen=True)
+class StageConfig:
+    """A stage takes `epochs` passes over its data, but from `min_steps` to `max_steps` (0: any) steps."""
+
+    epochs: Annotated[float, Range(0, 10**6)] = 3.0
+    min_steps: Count = 3000
+    max_steps: Count = 0
+    # Pairs in one optimiser step, over all processes.
+    batch_size: Positive = 128
+    optimizer: Literal["adam", "sgd"] = "adam"
+    learning_rate: Rate = 1e-3
+    # The rate falls linearly to zero over this last share of the steps.
+    decay: Share = 0.5
+    # The largest norm of a gradient; 0 allows any.
+    clip: Amount = 5.0
+    # 0 means twenty times in the stage, at least 50 steps apart.
+    validate_every: Count = 0
+    # Stop after this many validations in a row that were no better; 0 never stops.
+    patience: Count = 4
+
+
+@dataclass(frozen=True)
+class PretrainingConfig(StageConfig):
+    epochs: Annotated[float, Range(0, 10**6)] = 1.0
+    min_steps: Count = 0
+    batch_size: Positive = 32
+
+
+@dataclass(frozen=True)
+class MleConfig(StageConfig):
+    # The weight of the encoder's and the decoder's losses as language models (Ramachandran et al. 2016).
+    lm_weight: Amount = 0.0
+
+
+@dataclass(frozen=True)
+class LanguageModelConfig(StageConfig):
+    epochs: Annotated[float, Range(0, 10**6)] = 1.0
+
+
+@dataclass(frozen=True)
+class TuneMmiConfig:
+    """The grid that is searched for the best BLEU on validation pairs."""
+
+    weights: tuple[Annotated[float, Range(0, 10)], ...] = (0.1, 0.3, 0.5, 0.7)
+    words: tuple[Annotated[int, Range(1, 1000)], ...] = (1, 5)
+    length_bonuses: tuple[Annotated[float, Range(-100, 100)], ...] = (0.0, 0.5, 1.0)
+
+    def __post_init__(self) -> None:
+        if not (self.weights and self.words and self.length_bonuses):
+            raise UserError("weights, words and length_bonuses each need at least one value")
+
+
+@dataclass(frozen=True)
+class DiscriminatorConfig(StageConfig):
+    epochs: Annotated[float, Range(0, 10**6)] = 0.0
+    min_steps: Count = 200
+    batch_size: Positive = 64
+    decay: Share = 0.0
+    validate_every: Count = 100
+
+
+@dataclass(frozen=True)
+class AdversarialConfig(StageConfig):
+    epochs: Annotated[float, Range(0, 10**6)] = 0.0
+    min_steps: Count = 1000
+    batch_size: Positive = 64
+    learning_rate: Rate = 2e-4
+    decay: Share = 0.0
+    validate_every: Count = 100
+    patience: Count = 0
+    discriminator_rate: Rate = 1e-3
+    # Whether [guard] picks the weights to keep. If not, the last ones are kept.
+    guard: bool = True
+
+
+@dataclass(frozen=True)
+class AelConfig(AdversarialConfig):
+    # "fool" is -log D(generated); "features" is the paper's distance between pooled features.
+    loss: Literal["fool", "features"] = "fool"
+    straight_through: bool = True
+    temperature: Annotated[float, Range(1e-3, 1e3)] = 1.0
+    noise_variance: Amount = 0.1
+    # A generated reply ends at its own end word, or else at the length of the real reply.
+    stop_at_end: bool = True
+    discriminator_every: Positive = 1
+    mle_weight: Amount = 3.0
+    # The penalty on the end word of a reply that is shorter than the real one.
+    length_weight: Amount = 0.0
+
+
+@dataclass(frozen=True)
+class RegsConfig(AdversarialConfig):
+    min_steps: Count = 300
+    learning_rate: Rate = 1e-4
+    discriminator_rate: Rate = 1e-4
+    validate_every: Count = 50
+    # A prefix is rewarded by sampled completions of it, or by a discriminator trained on prefixes.
+    reward: Literal["completions", "prefixes"] = "completions"
+    completions: Annotated[int, Range(1, 1000)] = 5
+    discriminator_steps: Annotated[int, Range(1, 1000)] = 5
+    baseline_rate: Rate = 1e-3
+
+
+@dataclass(frozen=True)
+class GuardConfig:
+    """How far an adversarial stage's validation scores may fall behind those that it started with."""
+
+    perplexity_ratio: Annotated[float, Range(1)] = 1.15
+    length_ratio: Share = 0.9
+    repetition_rise: Share = 0.02
+    match_drop: Amount = 0.01
+    # Collapse is a dist-2 under this share of the start's, or a perplexity over its inverse.
+    collapse_ratio: Share = 0.5
+
+
+@dataclass(frozen=True)
+class Config:
+    """A recipe with every default filled in. Each stage has the section of its own name."""
+
+    name: str = "custom"
+    seed: Annotated[int, Range(0, 2**63 - 1)] = 0
+    stages: tuple[StageName, ...] = ("mle",)
+    text: TextConfig = field(default_factory=TextConfig)
+    model: ModelConfig = field(default_factory=ModelConfig)
+    decoding: DecodeConfig = field(default_factory=DecodeConfig)
+    training: TrainingConfig = TrainingConfig()
+    machine: MachineConfig = MachineConfig()
+    mimic: PretrainingConfig = PretrainingConfig()
+    lm_pretraining: PretrainingConfig = PretrainingConfig()
+    mle: MleConfig = MleConfig()
+    language_model: LanguageModelConfig = LanguageModelConfig()
+    tune_mmi: TuneMmiConfig = TuneMmiConfig()
+    discriminator: DiscriminatorConfig = DiscriminatorConfig()
+    ael: AelConfig = AelConfig()
+    regs: RegsConfig = RegsConfig()
+    guard: GuardConfig = GuardConfig()
+
+    def __post_init__(self) -> None:
+        if not self.stages or len(set(self.stages)) < len(self.stages):
+            raise UserError(f"stages must name at least one stage, and each once, not {list(self.stages)}")
+
+    def flat(self) -> dict[str, Any]:
+        """Every setting by its dotted name."""
+        return flatten(asdict(self))
