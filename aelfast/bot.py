@@ -1,0 +1,151 @@
+"""A trained run, ready to answer."""
+
+import math
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import fields, replace
+from itertools import islice
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from aelfast import kernels
+from aelfast.decoding import DecodeConfig, Decoder
+from aelfast.errors import UserError
+from aelfast.models import Networks, build
+from aelfast.runs import Run
+from aelfast.text.batches import Batch
+from aelfast.text.codec import Codec
+
+T = TypeVar("T")
+
+# Queries in a batch at a beam of 5. More would take memory and gain no speed.
+BATCH_SIZE = 64
+
+
+class Bot:
+    """Answers queries. Methods that take `**decoding` accept any field of `DecodeConfig`.
+
+    Random choices go on from call to call, starting at the run's seed; a call given `seed` starts afresh.
+    """
+
+    def __init__(self, run: Run, device: torch.device, **decoding: Any) -> None:
+        self.run, self.config, self.device = run, run.config, device
+        self.decoding = _override(run.config.decoding, decoding)
+        self.codec = run.codec()
+        self.networks = _load_networks(run, self.codec).to(device).eval().requires_grad_(False)
+        self.precision = kernels.precision(device)
+        self._decoder = Decoder(self.networks.generator, self.networks.language_model, self.precision)
+        self._random = np.random.default_rng(self.decoding.seed)
+
+    def reply(self, queries: Iterable[str], *, batch_size: int | None = None, **decoding: Any) -> list[str]:
+        """One reply to each query. A blank query gets an empty one."""
+        config, random = self._settings(decoding)
+        texts = _texts(queries)
+        replies = (
+            self.codec.decode(reply.ids)
+            for part in _parts(filter(str.strip, texts), batch_size, config)
+            for reply in self._decoder.reply(self.codec.encode_queries(part).to(self.device), config, random)
+        )
+        return [next(replies) if text.strip() else "" for text in texts]
+
+    def n_best(
+        self, queries: Iterable[str], n: int, *, batch_size: int | None = None, **decoding: Any
+    ) -> list[list[str]]:
+        """For each query, the `n` best replies of a beam at least that wide, best first; or `n` samples."""
+        config, random = self._settings({**decoding, "n_best": n})
+        texts = _texts(queries)
+        lists = (
+            [self.codec.decode(reply.ids) for reply in found]
+            for part in _parts(filter(str.strip, texts), batch_size, config)
+            for found in self._decoder.n_best(self.codec.encode_queries(part).to(self.device), config, random)
+        )
+        return [next(lists) if text.strip() else [] for text in texts]
+
+    def losses(self, pairs: Iterable[tuple[str, str]]) -> tuple[list[float], list[int]]:
+        """Each (query, reply) pair's negative log-likelihood, and its units with the end word."""
+        losses, counts = [], []
+        for part in _parts(pairs, BATCH_SIZE, self.decoding):
+            queries, replies = zip(*part, strict=True)
+            batch = Batch(self.codec.encode_queries(queries), self.codec.encode_replies(replies))
+            with torch.autocast(self.device.type, self.precision, enabled=self.precision != torch.float32):
+                log_probs = self.networks.generator.score(batch.to(self.device)).log_probs
+            losses += (-log_probs.sum(1)).tolist()
+            counts += batch.reply.lengths.tolist()
+        return losses, counts
+
+    def perplexity(self, pairs: Iterable[tuple[str, str]]) -> float:
+        """The perplexity of the replies of (query, reply) `pairs`, per unit of the model's own."""
+        losses, counts = self.losses(pairs)
+        if not counts:
+            raise UserError("perplexity needs at least one pair")
+        return math.exp(math.fsum(losses) / sum(counts))
+
+    def describe(self) -> str:
+        """The device, precision and back end."""
+        precision = str(self.precision).removeprefix("torch.")
+        return f"{self.device}, {precision}, {kernels.describe(self.device)}"
+
+    def _settings(self, decoding: dict[str, Any]) -> tuple[DecodeConfig, np.random.Generator]:
+        config = _override(self.decoding, decoding)
+        return config, np.random.default_rng(config.seed) if "seed" in decoding else self._random
+
+
+def load(run: str | os.PathLike[str], device: str | torch.device | None = None, **decoding: Any) -> Bot:
+    """Open the run folder `run`, on a GPU if there is one. `decoding` overrides the run's own settings."""
+    return Bot(Run.open(run), _choose_device(device), **decoding)
+
+
+def _choose_device(device: str | torch.device | None) -> torch.device:
+    if device is None:
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        return torch.zeros(1, device=device).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise UserError(f"cannot use the device {device}: {str(error).splitlines()[0]}") from None
+
+
+def _load_networks(run: Run, codec: Codec) -> Networks:
+    weights = run.weights()
+    # A run that is still training may not have reached the others, and replies do not need them.
+    config = replace(run.config.model, discriminator=False, baseline=False)
+    # On the meta device nothing is allocated, or drawn at random, only to be replaced.
+    with torch.device("meta"):
+        networks = build(config, codec)
+    shapes = {name: tensor.shape for name, tensor in networks.state_dict().items()}
+    for name, shape in shapes.items():
+        if name not in weights or weights[name].shape != shape:
+            raise UserError(f"the weights in {run.path} do not fit its config and vocabulary, at {name}")
+    networks.load_state_dict({name: weights[name].float() for name in shapes}, assign=True)
+    return networks
+
+
+def _override(config: DecodeConfig, settings: dict[str, Any]) -> DecodeConfig:
+    names = [field.name for field in fields(config)]
+    if unknown := sorted(settings.keys() - set(names)):
+        raise UserError(f"{unknown[0]} is not a decoding setting; they are {', '.join(names)}")
+    # Whoever asks for a temperature or a beam expects it to take effect, whichever way the run decodes.
+    sampling, searching = settings.keys() & {"temperature", "top_k"}, settings.keys() & {"beam"}
+    if sampling or searching:
+        settings = {"sample": bool(sampling), **settings}
+        if unused := searching if settings["sample"] else sampling:
+            way = "sampling" if settings["sample"] else "beam search"
+            raise UserError(f"{min(unused)} has no effect on {way}; give the settings of one or the other")
+    return replace(config, **settings)
+
+
+def _texts(queries: Iterable[str]) -> list[str]:
+    if isinstance(queries, str):
+        raise TypeError("queries must be a list of strings, not one string")
+    return list(queries)
+
+
+def _parts(items: Iterable[T], size: int | None, config: DecodeConfig) -> Iterator[Sequence[T]]:
+    if size is None:
+        size = max(1, BATCH_SIZE * 5 // max(config.beam, config.n_best))
+    if size < 1:
+        raise UserError(f"the batch size must be at least 1, not {size}")
+    source = iter(items)
+    while part := list(islice(source, size)):
+        yield part

@@ -1,0 +1,68 @@
+"""One entry to every way of decoding, for every model."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from aelfast.decoding.beam import beam_search
+from aelfast.decoding.config import DecodeConfig
+from aelfast.decoding.rules import Hypothesis
+from aelfast.decoding.sampling import sample
+from aelfast.decoding.scorer import Scorer, Tables
+from aelfast.errors import UserError
+from aelfast.models.generator import Generator
+from aelfast.text.batches import Tokens
+
+
+class Decoder:
+    """Decodes with models whose weights no longer change: their output layers are cast to `dtype` once.
+
+    `dtype` defaults to autocast's, or to the models' own. Each query takes the next child of `random`, so a
+    stream of queries gets the same replies however it is cut into batches.
+    """
+
+    def __init__(
+        self, generator: Generator, language_model: Generator | None = None, dtype: torch.dtype | None = None
+    ) -> None:
+        weight = generator.projection.weight
+        self.device_type = weight.device.type
+        if dtype is None:
+            casting = torch.is_autocast_enabled(self.device_type)
+            dtype = torch.get_autocast_dtype(self.device_type) if casting else weight.dtype
+        self.tables = Tables([generator] if language_model is None else [generator, language_model], dtype)
+
+    def n_best(
+        self, queries: Tokens, config: DecodeConfig, random: np.random.Generator
+    ) -> list[list[Hypothesis]]:
+        """For each query, a beam's `config.n_best` best replies, best first, or as many samples."""
+        if config.mmi_weight and len(self.tables.models) == 1:
+            raise UserError("decoding.mmi_weight needs a language model of replies, which mmi-anti trains")
+        if not len(queries.ids):
+            return []
+        # The recurrences are a small part of the work, so they keep the models' own precision.
+        with torch.no_grad(), torch.autocast(self.device_type, enabled=False):
+            scorer = Scorer(self.tables, queries, config)
+            count = len(queries.ids)
+            found = sample(scorer, random.spawn(count)) if config.sample else beam_search(scorer, count)
+        if not all(found):
+            raise UserError(
+                "the model has no reply within decoding.min_length and decoding.no_repeat_ngram, "
+                "or its weights are not finite"
+            )
+        return found
+
+    def reply(self, queries: Tokens, config: DecodeConfig, random: np.random.Generator) -> list[Hypothesis]:
+        """For each query, one sample, or one of a beam's `config.n_best` best replies at random."""
+        if config.sample or config.n_best == 1:
+            return [found[0] for found in self.n_best(queries, replace(config, n_best=1), random)]
+        lists = self.n_best(queries, config, random)
+        streams = random.spawn(len(lists))
+        return [found[stream.integers(len(found))] for found, stream in zip(lists, streams, strict=True)]
+
+
+def decode(
+    generator: Generator, queries: Tokens, config: DecodeConfig, language_model: Generator | None = None
+) -> list[list[Hypothesis]]:
+    """`Decoder.n_best` on the models' present weights, seeded by `config.seed`. Put them in eval mode first."""
+    return Decoder(generator, language_model).n_best(queries, config, np.random.default_rng(config.seed))

@@ -1,0 +1,50 @@
+"""What a reply may say next, and what a whole reply is worth."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from aelfast.decoding.config import DecodeConfig
+from aelfast.decoding.scorer import Scorer
+from aelfast.text.vocabulary import END, GO, PAD, UNK
+
+
+class Hypothesis(NamedTuple):
+    """A reply's `ids`, without the end word, and its `score`."""
+
+    ids: list[int]
+    score: float
+
+
+def final_score(total: Any, length: Any, config: DecodeConfig) -> Any:
+    """The score of replies of `length` units whose words' scores sum to `total`; numbers or arrays."""
+    return (total + config.length_bonus * length) / (length + 1) ** config.length_penalty
+
+
+def banned_words(length: int, config: DecodeConfig) -> np.ndarray:
+    """The ids that may follow no reply of `length` units."""
+    return np.array([PAD, UNK, GO] if length >= config.min_length else [PAD, UNK, GO, END])
+
+
+def blocked_words(replies: np.ndarray, config: DecodeConfig) -> np.ndarray:
+    """(R, M), filled up with `PAD`: the ids that would repeat an n-gram of each of `replies` (R, T)."""
+    size, length = config.no_repeat_ngram, replies.shape[1]
+    if not 0 < size <= length:
+        return replies[:, :0]
+    grams = np.lib.stride_tricks.sliding_window_view(replies, size, axis=1)
+    repeats = (grams[..., :-1] == replies[:, None, length - size + 1 :]).all(2)
+    return np.where(repeats, grams[..., -1], PAD)
+
+
+def best_words(scorer: Scorer, replies: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
+    """Scores and ids (R, K), best first, of at least the `k` best words that may follow `replies` (R, T).
+
+    Forbidden words among them score -inf. Their probability is not shared out among the others.
+    """
+    if replies.shape[1] == scorer.config.max_length:
+        ends = np.full(len(replies), END)
+        return scorer.of(ends)[:, None], ends[:, None]
+    banned, blocked = banned_words(replies.shape[1], scorer.config), blocked_words(replies, scorer.config)
+    scores, words = scorer.top(k + len(banned) + int((blocked != PAD).sum(1).max()))
+    forbidden = (words[..., None] == banned).any(2) | (words[..., None] == blocked[:, None]).any(2)
+    return np.where(forbidden, -np.inf, scores), words

@@ -1,0 +1,148 @@
+"""What every model of replies offers to the trainer and to the decoder."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from aelfast.models.config import ModelConfig
+from aelfast.models.sequences import pack, pad, with_data
+from aelfast.nn import Rollout
+from aelfast.ops.linear_cross_entropy import linear_cross_entropy
+from aelfast.text.batches import Batch, Tokens
+from aelfast.text.vocabulary import GO, PAD
+
+EMBEDDING_STD = 0.3
+
+
+class State(NamedTuple):
+    """The decoder's `hidden` (B, H) and, with attention, its memory of the query: rows-first tensors."""
+
+    hidden: Tensor
+    memory: Any = None
+
+    def select(self, rows: Tensor) -> "State":
+        """The states of `rows`, which may repeat."""
+        hidden = self.hidden.index_select(0, rows)
+        if self.memory is None:
+            return State(hidden)
+        return State(hidden, self.memory._make(part.index_select(0, rows) for part in self.memory))
+
+
+class Scored(NamedTuple):
+    """Each word's `log_probs` (B, T) and the `features` (B, T, F) that predicted it; zero past a reply."""
+
+    log_probs: Tensor
+    features: Tensor
+
+
+class TiedProjection(nn.Module):
+    """An output layer whose weight is the embedding table, which a state dict then holds only once."""
+
+    def __init__(self, embedding: nn.Embedding) -> None:
+        super().__init__()
+        self._unregistered = (embedding,)
+        self.bias = nn.Parameter(torch.zeros(embedding.num_embeddings))
+
+    @property
+    def weight(self) -> Tensor:
+        return self._unregistered[0].weight
+
+
+class Generator(nn.Module, ABC):
+    """p(reply | query), as the softmax of `projection` on the features of a recurrent decoder."""
+
+    projection: nn.Linear | TiedProjection
+
+    def __init__(self, config: ModelConfig, vocabulary_size: int) -> None:
+        super().__init__()
+        table = torch.empty(vocabulary_size, config.embedding_size).normal_(std=EMBEDDING_STD)
+        self.embedding = nn.Embedding.from_pretrained(table, freeze=False)
+        self.dropout = nn.Dropout(config.dropout)
+
+    @abstractmethod
+    def encode(self, words: PackedSequence, queries: Tokens) -> State:
+        """The decoder's first state. `words` holds the table's rows for the ids of `queries`."""
+
+    @abstractmethod
+    def advance(self, inputs: Tensor, state: State) -> tuple[Tensor, State]:
+        """One step on embedded `inputs` (B, D): the features (B, F) and the next state."""
+
+    @abstractmethod
+    def teacher_force(self, inputs: PackedSequence, state: State) -> Tensor:
+        """The features (N, F) after each of the embedded `inputs`, in their packed order."""
+
+    @abstractmethod
+    def decoder_parameters(self) -> Iterator[nn.Parameter]:
+        """The decoder's recurrent weights, which are all that an adversarial stage trains."""
+
+    @abstractmethod
+    def soft_reply(
+        self,
+        queries: Tokens,
+        steps: int,
+        lengths: Tensor | None = None,
+        *,
+        noise_std: float = 0.0,
+        temperature: float = 1.0,
+        straight_through: bool = False,
+        stop_at_end: bool = False,
+    ) -> Rollout:
+        """A differentiable reply: each step's approximate embedding is the next step's input.
+
+        The embeddings (B, steps, D) are zero past `lengths` (B,) and, with `stop_at_end`, past the end word.
+        """
+
+    def embed_queries(self, queries: Tokens) -> Tensor:
+        """(B, S, D): the vectors that the encoder reads."""
+        return self.embedding(queries.ids)
+
+    def start(self, queries: Tokens) -> State:
+        """The state before a reply's first step, whose input is `GO`."""
+        ids = pack(queries.ids, queries.lengths)
+        return self.encode(with_data(ids, self.embedding(ids.data)), queries)
+
+    def step(self, ids: Tensor, state: State) -> tuple[Tensor, State]:
+        """Read `ids` (B,): the features (B, F) that predict the next words, and the next state."""
+        return self.advance(self.embedding(ids), state)
+
+    def loss(self, batch: Batch) -> tuple[Tensor, int]:
+        """The replies' summed negative log-likelihood, and their number of tokens."""
+        features, targets = self._predict(batch)
+        return self.cross_entropy(features, targets.data, "sum"), len(features)
+
+    def score(self, batch: Batch) -> Scored:
+        """The log-probability of every word of every reply."""
+        features, targets = self._predict(batch)
+        log_probs = -self.cross_entropy(features, targets.data, "none")
+        steps = batch.reply.ids.shape[1]
+        return Scored(pad(with_data(targets, log_probs), steps), pad(with_data(targets, features), steps))
+
+    def cross_entropy(self, features: Tensor, targets: Tensor, reduction: str) -> Tensor:
+        """The loss of `targets` (N,) under `features` (N, F). A target of `PAD` costs nothing."""
+        weight, bias = self.projection.weight, self.projection.bias
+        return linear_cross_entropy(
+            self.dropout(features), weight, targets, linear_bias=bias, reduction=reduction, ignore_index=PAD
+        )
+
+    def look_up(self, batch: Batch) -> tuple[PackedSequence, PackedSequence, PackedSequence]:
+        """The queries' embeddings, the decoder's embedded inputs, and its targets."""
+        query = pack(batch.query.ids, batch.query.lengths)
+        previous = F.pad(batch.reply.ids[:, :-1], (1, 0), value=GO)
+        reply = pack(torch.stack([previous, batch.reply.ids], dim=2), batch.reply.lengths)
+        # Each call of the embedding costs a gradient the size of the table, so there is one for both sides.
+        embedded = self.embedding(torch.cat([query.data, reply.data[:, 0]]))
+        words, inputs = embedded.split([len(query.data), len(reply.data)])
+        return (
+            with_data(query, words),
+            with_data(reply, self.dropout(inputs)),
+            with_data(reply, reply.data[:, 1]),
+        )
+
+    def _predict(self, batch: Batch) -> tuple[Tensor, PackedSequence]:
+        words, inputs, targets = self.look_up(batch)
+        return self.teacher_force(inputs, self.encode(words, batch.query)), targets

@@ -1,0 +1,70 @@
+"""All the networks of a run, and their first weights."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from aelfast.errors import UserError
+from aelfast.models.attention import AttentionSeq2Seq
+from aelfast.models.config import ModelConfig
+from aelfast.models.discriminator import Baseline, Discriminator
+from aelfast.models.generator import EMBEDDING_STD, Generator
+from aelfast.models.seq2seq import LanguageModel, Seq2Seq
+from aelfast.terminal import say
+from aelfast.text.codec import Codec
+from aelfast.text.vectors import read_vectors
+
+
+class Networks(nn.Module):
+    """The generator and whichever others the config asks for; the rest are None."""
+
+    def __init__(self, config: ModelConfig, vocabulary_size: int, syllable_count: int = 0) -> None:
+        super().__init__()
+        self.config = config
+        self.generator: Generator
+        if config.architecture == "attention":
+            self.generator = AttentionSeq2Seq(config, vocabulary_size, syllable_count)
+        elif syllable_count:
+            raise UserError('mixed units need the syllable CNN of model.architecture = "attention"')
+        else:
+            self.generator = Seq2Seq(config, vocabulary_size)
+        self.discriminator = Discriminator(config) if config.discriminator else None
+        self.language_model = LanguageModel(config, vocabulary_size) if config.language_model else None
+        feature_size = self.generator.projection.weight.shape[1]
+        self.baseline = Baseline(feature_size, config.head_size) if config.baseline else None
+
+    @torch.no_grad()
+    def initialise(self, counts: Tensor, codec: Codec) -> None:
+        """Start the softmaxes at the frequencies `counts` (V,), and the embeddings at the config's vectors.
+
+        Adam moves a bias by about its rate a step, so these would take thousands of steps to learn.
+        """
+        smoothed = counts.double() + 0.1
+        models = [model for model in (self.generator, self.language_model) if model is not None]
+        for model in models:
+            model.projection.bias.copy_((smoothed / smoothed.sum()).log())
+        if self.config.vectors:
+            ids, vectors = _word_vectors(self.config, codec)
+            for model in models:
+                model.embedding.weight[ids] = vectors.to(model.embedding.weight)
+
+
+def _word_vectors(config: ModelConfig, codec: Codec) -> tuple[list[int], Tensor]:
+    """The ids that the config's file has vectors for, and those, at the scale of the other embeddings."""
+    found = read_vectors(config.vectors, {word for word in codec.words_by_id if word})
+    ids = [id_ for id_, word in enumerate(codec.words_by_id) if word in found]
+    if not ids:
+        raise UserError(f"{config.vectors} has a vector for none of the vocabulary's words")
+    vectors = torch.from_numpy(np.stack([found[codec.words_by_id[id_]] for id_ in ids]))
+    if vectors.shape[1] != config.embedding_size:
+        raise UserError(
+            f"{config.vectors} has vectors of width {vectors.shape[1]}, and model.embedding_size is "
+            f"{config.embedding_size}; use --set model.embedding_size={vectors.shape[1]}"
+        )
+    say(f"Embeddings: {len(ids):,} of {len(codec):,} start from {config.vectors}")
+    return ids, vectors * (EMBEDDING_STD / vectors.square().mean().sqrt().clamp(min=1e-12))
+
+
+def build(config: ModelConfig, codec: Codec) -> Networks:
+    """New networks for `codec`'s vocabulary, drawn from torch's seed."""
+    return Networks(config, len(codec), codec.syllable_count)

@@ -1,0 +1,75 @@
+"""Xu et al.'s generator, and the language model of replies that is its decoder alone."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from aelfast.models.config import ModelConfig
+from aelfast.models.generator import Generator, State
+from aelfast.models.sequences import with_data
+from aelfast.nn import GRU, AELDecoder, Rollout
+from aelfast.nn.functional import gru
+from aelfast.text.batches import Tokens
+from aelfast.text.vocabulary import END, GO
+
+
+class LanguageModel(Generator):
+    """A GRU that starts from zero, whatever the query."""
+
+    projection: nn.Linear
+
+    def __init__(self, config: ModelConfig, vocabulary_size: int) -> None:
+        super().__init__(config, vocabulary_size)
+        self.cell = nn.GRUCell(config.embedding_size, config.hidden_size)
+        self.projection = nn.Linear(config.hidden_size, vocabulary_size)
+
+    def encode(self, words: PackedSequence, queries: Tokens) -> State:
+        return State(words.data.new_zeros(len(queries.ids), self.cell.hidden_size))
+
+    def advance(self, inputs: Tensor, state: State) -> tuple[Tensor, State]:
+        # Unlike the cell's own forward, `gru` rounds a row the same way in a batch of any size.
+        _, hidden = gru(PackedSequence(inputs, torch.tensor([len(inputs)])), state.hidden, self.cell)
+        return hidden, State(hidden)
+
+    def teacher_force(self, inputs: PackedSequence, state: State) -> Tensor:
+        return gru(inputs, state.hidden, self.cell)[0].data
+
+    def decoder_parameters(self) -> Iterator[nn.Parameter]:
+        return self.cell.parameters()
+
+    def soft_reply(
+        self,
+        queries: Tokens,
+        steps: int,
+        lengths: Tensor | None = None,
+        *,
+        noise_std: float = 0.0,
+        temperature: float = 1.0,
+        straight_through: bool = False,
+        stop_at_end: bool = False,
+    ) -> Rollout:
+        decoder = AELDecoder(
+            self.cell,
+            self.projection,
+            self.embedding,
+            noise_std,
+            temperature=temperature,
+            straight_through=straight_through,
+            end_id=END if stop_at_end else None,
+        )
+        go = self.embedding(torch.full_like(queries.lengths, GO))
+        return decoder.rollout(go, self.start(queries).hidden, steps, lengths)
+
+
+class Seq2Seq(LanguageModel):
+    """The same decoder, started from a GRU encoder's last state."""
+
+    def __init__(self, config: ModelConfig, vocabulary_size: int) -> None:
+        super().__init__(config, vocabulary_size)
+        self.encoder = GRU(config.embedding_size, config.hidden_size)
+
+    def encode(self, words: PackedSequence, queries: Tokens) -> State:
+        _, last = self.encoder(with_data(words, self.dropout(words.data)))
+        return State(last[0])
