@@ -12,9 +12,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--format",
         choices=FORMATS,
         help="only where a file does not show it. conversations: one a line, with tabs between turns; "
-        "turns: one a line, with empty lines between conversations; parallel: source and target files in turn",
+        "turns: one a line, empty lines between conversations; parallel: source and target files in turn",
     )
-    group.add_argument("--query-column", metavar="NAME", help="the queries' column: a name, or a number from 1")
+    group.add_argument(
+        "--query-column", metavar="NAME", help="the queries' column: a name, or a number from 1"
+    )
     group.add_argument("--response-column", metavar="NAME", help="the responses' column, likewise")
 
 

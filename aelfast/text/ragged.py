@@ -40,7 +40,9 @@ class Ragged:
         starts = self.offsets[rows]
         lengths = self.offsets[rows + 1] - starts
         offsets = offsets_of(lengths)
-        return Ragged(self.values[np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])], offsets)
+        return Ragged(
+            self.values[np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])], offsets
+        )
 
     def expand(self, table: "Ragged") -> "Ragged":
         """Replace each value by that row of `table`."""

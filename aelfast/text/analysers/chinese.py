@@ -15,7 +15,13 @@ _IS_WIDE = regex.compile(_WIDE).search
 _NEEDLESS_SPACE = regex.compile(f" (?={_WIDE})|(?<={_WIDE}) ")
 
 _NAME_TAGS = ("nr", "ns", "nt", "nz")
-_FUNCTION_TAGS = ("u", "y", "e", "p", "c")  # particles, modal words, interjections, prepositions, conjunctions
+_FUNCTION_TAGS = (
+    "u",
+    "y",
+    "e",
+    "p",
+    "c",
+)  # particles, modal words, interjections, prepositions, conjunctions
 
 
 def _jieba() -> ModuleType:

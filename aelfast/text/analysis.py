@@ -1,0 +1,135 @@
+"""A source's words, found once and kept on disk. No vocabulary or length limit enters here."""
+
+import json
+from array import array
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import astuple
+from functools import cached_property
+from itertools import chain, count, islice
+from pathlib import Path
+from unicodedata import normalize
+
+import numpy as np
+from tqdm import tqdm
+
+from aelfast.errors import UserError
+from aelfast.text.analysers import analyse, analyser
+from aelfast.text.cache import cached, digest, digest_code, digest_files, load_array
+from aelfast.text.ragged import Ragged, offsets_of
+from aelfast.text.readers import no_pairs
+from aelfast.text.readers.drops import Drops
+from aelfast.text.readers.options import ReadOptions
+from aelfast.text.readers.sources import Source
+from aelfast.text.words import Word
+
+MAX_UTTERANCE = 20_000  # characters; a longer one is dropped without being analysed
+
+_BLOCK = 500_000  # characters analysed at once
+_REMEMBERED = 1_000_000  # distinct stretches of text whose analysis is kept at hand
+
+
+class _Numbering:
+    """Turns texts into word numbers, analysing each distinct stretch of text once.
+
+    In English a stretch runs from space to space. Elsewhere context matters, so it is the whole text.
+    """
+
+    def __init__(self, language: str) -> None:
+        self.language = language
+        self.words: dict[Word, int] = defaultdict(count().__next__)
+        self._forget()
+
+    def _forget(self) -> None:
+        self._stretches: dict[str, int] = defaultdict(count().__next__)
+        self._values, self._offsets = array("i"), array("q", [0])
+
+    def __call__(self, texts: Sequence[str]) -> Ragged:
+        if len(self._stretches) > _REMEMBERED:
+            self._forget()
+        rows = [normalize("NFC", text).split() if self.language == "en" else [text] for text in texts]
+        known = len(self._stretches)
+        numbers = np.fromiter(map(self._stretches.__getitem__, chain.from_iterable(rows)), np.int64)
+        new = list(islice(reversed(self._stretches), len(self._stretches) - known))[::-1]
+        for words in analyse(new, self.language):
+            self._values.extend(map(self.words.__getitem__, words))
+            self._offsets.append(len(self._values))
+        table = Ragged(np.frombuffer(self._values, np.int32), np.frombuffer(self._offsets, np.int64))
+        return Ragged(numbers, offsets_of(list(map(len, rows)))).expand(table)
+
+
+def _blocks(source: Source, options: ReadOptions, drops: Drops) -> Iterator[tuple[list[int], list[str]]]:
+    """The pairs' lines, and their utterances in turn."""
+    lines: list[int] = []
+    texts: list[str] = []
+    size, paired = 0, source.format != "sentences"
+    for line, query, response in source.pairs(options, drops):
+        if len(query) > MAX_UTTERANCE or len(response) > MAX_UTTERANCE:
+            drops.add(f"over {MAX_UTTERANCE:,} characters", line)
+            continue
+        lines.append(line)
+        texts += (query, response) if paired else (query,)
+        size += len(query) + len(response)
+        if size > _BLOCK:
+            yield lines, texts
+            lines, texts, size = [], [], 0
+    yield lines, texts
+
+
+def _write(folder: Path, source: Source, options: ReadOptions, language: str) -> None:
+    numbering, drops, total = _Numbering(language), Drops(), 0
+    with ExitStack() as stack:
+        files = {
+            name: stack.enter_context((folder / name).open("wb")) for name in ("values", "offsets", "lines")
+        }
+        bar = stack.enter_context(tqdm(desc="Tokenising", unit=" lines", delay=2, leave=False, disable=None))
+        files["offsets"].write(bytes(8))
+        for lines, texts in _blocks(source, options, drops):
+            block = numbering(texts)
+            files["values"].write(block.values.tobytes())
+            files["offsets"].write((block.offsets[1:] + total).tobytes())
+            files["lines"].write(np.array(lines, np.int64).tobytes())
+            total += len(block.values)
+            bar.update(len(lines))
+    if not total:
+        raise no_pairs(source, drops)
+    (folder / "words.json").write_text(json.dumps(list(zip(*numbering.words, strict=True))))
+    contents = digest_files(folder / name for name in ("values", "offsets", "words.json"))
+    summary = {"contents": contents, "words": len(numbering.words), "drops": drops.reasons}
+    (folder / "summary.json").write_text(json.dumps(summary))
+
+
+class Analysis:
+    """`utterances` holds indices into `words`; a pair's query and response are adjacent rows."""
+
+    def __init__(self, source: Source, options: ReadOptions, language: str) -> None:
+        def stamps() -> list[tuple[int, int]]:
+            return [(path.stat().st_size, path.stat().st_mtime_ns) for path in source.paths]
+
+        def write(folder: Path) -> None:
+            _write(folder, source, options, language)
+            if stamps() != before:
+                raise UserError(f"{source.name} changed while it was being read; try again")
+
+        self.source, self.sides = source, 1 if source.format == "sentences" else 2
+        before = stamps()
+        readers = "readers/*.py" if self.sides == 2 else "readers/files.py"
+        code = digest_code("analysis.py", "words.py", "analysers/*.py", readers)
+        reading = astuple(options) if self.sides == 2 else options.encoding
+        tools = (language, analyser(language).version(), code)
+        self.folder = cached(digest(digest_files(source.paths), source.format, reading, tools), write)
+        summary = json.loads((self.folder / "summary.json").read_bytes())
+        self.contents: str = summary["contents"]
+        self.word_count: int = summary["words"]
+        self.drops = Drops(summary["drops"])
+        values, offsets = (
+            load_array(self.folder / "values", np.int32),
+            load_array(self.folder / "offsets", np.int64),
+        )
+        self.utterances = Ragged(values, offsets)
+        self.lines = load_array(self.folder / "lines", np.int64)
+
+    @cached_property
+    def words(self) -> list[Word]:
+        return list(map(Word, *json.loads((self.folder / "words.json").read_bytes())))

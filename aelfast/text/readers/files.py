@@ -1,0 +1,104 @@
+"""Bytes to lines of text, within limits."""
+
+import codecs
+import gzip
+import io
+import sys
+import zlib
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack
+from itertools import chain
+from pathlib import Path
+from typing import cast
+
+from aelfast.errors import UserError
+
+MAX_LINE = 1_000_000  # characters in a line, a cell or a turn
+MAX_RECORD = 64_000_000  # characters in a JSON record or a YAML file
+MAX_DEPTH = 100  # of nested lists and objects
+MAX_EXPANSION = 200  # times a compressed file's size, once past MAX_RECORD; real text expands under 20 times
+
+_CHUNK = 1 << 18
+_EDGES = "\r\ufeff"  # files that were joined with `cat` have byte-order marks inside
+
+
+def check_expansion(name: object, stored: int, expanded: int) -> None:
+    if expanded > max(MAX_RECORD, MAX_EXPANSION * stored):
+        raise UserError(
+            f"{name} expands to over {MAX_EXPANSION} times its size, which is the limit; "
+            "if that is expected, pass it as uncompressed text"
+        )
+
+
+def too_long(place: str) -> UserError:
+    return UserError(f"{place} is over the limit of {MAX_LINE:,} characters")
+
+
+def read_bytes(path: Path | None) -> Generator[bytes, None, None]:
+    """The file or standard input in pieces, as they arrive, through gzip if it is compressed."""
+    with ExitStack() as stack:
+        raw = cast(io.BufferedReader, stack.enter_context(path.open("rb")) if path else sys.stdin.buffer)
+        if path is None or not raw.peek(2).startswith(b"\x1f\x8b"):
+            yield from iter(lambda: raw.read1(_CHUNK), b"")
+            return
+        stream, stored, expanded = stack.enter_context(gzip.open(raw)), path.stat().st_size, 0
+        try:
+            while chunk := stream.read(_CHUNK):
+                expanded += len(chunk)
+                check_expansion(path, stored, expanded)
+                yield chunk
+        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+            raise UserError(f"{path} is cut short or damaged ({error})") from error
+
+
+def _decoder(encoding: str) -> codecs.IncrementalDecoder:
+    try:
+        "a".encode(encoding)  # refuses the codecs that are not for text, such as zlib
+        return codecs.getincrementaldecoder(encoding)()
+    except (LookupError, UnicodeError) as error:
+        raise UserError(f"--encoding {encoding} is not a known text encoding") from error
+
+
+def read_text(path: Path | None, encoding: str) -> Iterator[str]:
+    """The text in pieces, without a byte-order mark."""
+    decoder, line, first = _decoder(encoding), 1, True
+    advice = "name its encoding with --encoding, such as cp949, gbk, cp1252 or utf-16"
+    try:
+        for chunk in read_bytes(path):
+            text = decoder.decode(chunk)
+            if first and text:
+                if text.count("\0") > len(text) / 10:
+                    raise UnicodeError("it is full of zero bytes")
+                text, first = text.removeprefix("\ufeff"), False
+            line += text.count("\n")
+            yield text
+        yield decoder.decode(b"", final=True)
+    except UnicodeError as error:
+        if isinstance(error, UnicodeDecodeError):
+            line += error.object[: error.start].decode(error.encoding, errors="replace").count("\n")
+        raise UserError(f"{path or 'standard input'} line {line} is not {encoding} text; {advice}") from error
+
+
+def read_line_blocks(path: Path | str | None, encoding: str = "utf-8") -> Iterator[list[str]]:
+    """The lines of a file, or of standard input for None, without their ends; a list as each piece arrives.
+
+    Only a newline ends a line: U+2028 or a stray carriage return would shift one of two parallel files.
+    A file with no newline at all has the carriage returns of Excel for Mac.
+    """
+    rest, count, end = "", 0, ""
+    for text in read_text(None if path is None else Path(path), encoding):
+        rest += text
+        end = end or ("\n" if "\n" in rest else "\r" if path and "\r" in rest[:-1] else "")
+        *lines, rest = rest.split(end or "\n")
+        if len(lines[0] if lines else rest) > MAX_LINE:  # a later line is shorter than one piece
+            raise too_long(f"{path or 'standard input'} line {count + 1}")
+        count += len(lines)
+        if lines:
+            yield [line.strip(_EDGES) for line in lines]
+    if rest:
+        yield [rest.strip(_EDGES)]
+
+
+def read_lines(path: Path | str | None, encoding: str = "utf-8") -> Iterator[str]:
+    """As `read_line_blocks`, a line at a time."""
+    return chain.from_iterable(read_line_blocks(path, encoding))

@@ -1,0 +1,52 @@
+"""Parallel files: line n of a source file is answered by line n of its target file."""
+
+import re
+from collections.abc import Iterable
+from itertools import zip_longest
+from pathlib import Path
+
+from aelfast.errors import UserError
+from aelfast.text.readers.columns import QUERY_NAMES, RESPONSE_NAMES, singular
+from aelfast.text.readers.dialogue import Pairs
+from aelfast.text.readers.files import read_lines
+from aelfast.text.readers.options import ReadOptions
+
+SUFFIXES = ("src", "tgt", "trg", "source", "target")
+
+_SOURCE_WORDS = QUERY_NAMES | {"from", "enc", "in", "x"}
+_TARGET_WORDS = RESPONSE_NAMES | {"to", "dec", "out", "y", "dst"}
+
+
+def _words(path: Path) -> list[str]:
+    name = str(path.absolute()).lower().removesuffix(".gz")
+    return [singular(word) for word in re.findall(r"[^\W\d_]+|\d+", name)]
+
+
+def _goes_before(source: Path, target: Path) -> bool:
+    """Whether the paths differ only as train.src and train.tgt, or questions.txt and answers.txt, do."""
+    changes = [(a, b) for a, b in zip_longest(_words(source), _words(target)) if a != b]
+    return bool(changes) and all(a in _SOURCE_WORDS and b in _TARGET_WORDS for a, b in changes)
+
+
+def with_partner(path: Path, others: Iterable[Path]) -> tuple[Path, Path] | None:
+    """The source and the target, if the name of one of `others` makes it the other side of `path`."""
+    found = [pair for other in others for pair in ((path, other), (other, path)) if _goes_before(*pair)]
+    if len(set(found)) > 1:
+        raise UserError(
+            f"several files could be the other side of {path}; "
+            "pass --format parallel, with each source file before its target"
+        )
+    return found[0] if found else None
+
+
+def read_parallel(source: Path, target: Path, options: ReadOptions) -> Pairs:
+    sides = zip_longest(read_lines(source, options.encoding), read_lines(target, options.encoding))
+    for number, (query, response) in enumerate(sides, 1):
+        if query is not None and response is not None:
+            yield number, query, response
+            continue
+        counts = (number - 1, number + sum(1 for _ in sides))
+        sources, targets = counts if query is None else reversed(counts)
+        raise UserError(
+            f"{source} has {sources} lines but {target} has {targets}; parallel files must be equally long"
+        )
