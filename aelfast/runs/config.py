@@ -40,7 +40,7 @@ class MachineConfig:
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     # Each process takes its share of a batch in this many parts, to save memory.
     accumulate: Annotated[int, Range(1, 4096)] = 1
-    checkpoint_seconds: Amount = 60.0
+    checkpoint_seconds: Amount = 15.0
     log_every: Positive = 20
 
 

@@ -1,0 +1,87 @@
+"""Everything needed to go on from a step, in one safetensors file."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from torch import Tensor
+
+from aelfast.errors import UserError
+from aelfast.runs.files import read_tensors, write_tensors
+from aelfast.terminal import say
+
+Scores = dict[str, float]
+
+
+@dataclass
+class Progress:
+    """The place in a run. Batches and random numbers follow from the stage and the step."""
+
+    # These span the stages. `stage` is an index into the config's.
+    stage: int = 0
+    seconds: float = 0.0
+    log_size: int = 0
+    outcomes: dict[str, str] = field(default_factory=dict)
+    tuned: dict[str, float] = field(default_factory=dict)
+
+    step: int = 0
+    # The validation scores before the stage's first step, and those of the weights to keep.
+    start: Scores = field(default_factory=dict)
+    best: Scores = field(default_factory=dict)
+    best_step: int = 0
+    # Validations in a row that were no better, and steps in a row that were not finite.
+    stalls: int = 0
+    skips: int = 0
+    # Why the stage ended before its last step.
+    halted: str = ""
+
+    def at_stage(self, stage: int) -> "Progress":
+        return Progress(stage, self.seconds, self.log_size, self.outcomes, self.tuned)
+
+
+class Checkpoint(NamedTuple):
+    progress: Progress
+    # "weights", "best" (the trained parameters at `best_step`), and each optimiser's state by its name.
+    parts: dict[str, dict[str, Tensor]]
+
+
+class Checkpoints:
+    """A folder of numbered checkpoints, of which the newest two are kept."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def files(self) -> list[Path]:
+        """Oldest first."""
+        return sorted(self.folder.glob("[0-9]" * 8 + ".safetensors"))
+
+    def save(self, checkpoint: Checkpoint) -> None:
+        self.folder.mkdir(exist_ok=True)
+        older = self.files()
+        number = int(older[-1].stem) + 1 if older else 1
+        tensors = {f"{part}/{k}": v for part, content in checkpoint.parts.items() for k, v in content.items()}
+        metadata = {"progress": json.dumps(asdict(checkpoint.progress))}
+        write_tensors(self.folder / f"{number:08}.safetensors", tensors, metadata)
+        for file in older[:-1]:
+            file.unlink()
+
+    def load(self) -> Checkpoint | None:
+        """The newest that can be read. Damaged ones after it are removed, lest they displace it."""
+        damaged: list[Path] = []
+        for file in reversed(self.files()):
+            try:
+                tensors, metadata = read_tensors(file)
+                progress = Progress(**json.loads(metadata["progress"]))
+            except (UserError, KeyError, TypeError, ValueError):
+                say(f"the checkpoint {file} is damaged; trying the one before it")
+                damaged.append(file)
+                continue
+            parts: dict[str, dict[str, Tensor]] = {}
+            for key, tensor in tensors.items():
+                part, _, name = key.partition("/")
+                parts.setdefault(part, {})[name] = tensor
+            for newer in damaged:
+                newer.unlink()
+            return Checkpoint(progress, parts)
+        return None

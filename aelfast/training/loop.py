@@ -1,0 +1,170 @@
+"""The one training loop."""
+
+import time
+from collections import defaultdict
+
+from torch import Tensor
+from tqdm import tqdm
+
+from aelfast.errors import UserError
+from aelfast.training.checkpoints import Checkpoint, Progress
+from aelfast.training.cluster import Cluster
+from aelfast.training.interrupts import Interrupts
+from aelfast.training.output import Output
+from aelfast.training.stages.base import Stage, describe
+from aelfast.training.steps import Result, Stepper
+from aelfast.training.validation import perplexity
+
+# Training stops at this many steps in a row whose loss or gradient is not finite.
+MAX_SKIPS = 3
+
+
+class Loop:
+    """Takes `stage` from `checkpoint` to its end. `output` is None in all processes but the main one."""
+
+    def __init__(
+        self,
+        stage: Stage,
+        checkpoint: Checkpoint,
+        cluster: Cluster,
+        output: Output | None,
+        interrupts: Interrupts,
+    ) -> None:
+        self.stage, self.cluster, self.output, self.interrupts = stage, cluster, output, interrupts
+        self.progress: Progress = checkpoint.progress
+        self.stepper = Stepper(stage, cluster)
+        for name, optimizer in self.stepper.optimizers.items():
+            optimizer.load_state(checkpoint.parts.get(name, {}))
+        self.best: dict[str, Tensor] = checkpoint.parts.get("best", {})
+        self.total = min(stage.planned_steps(), stage.config.training.max_steps or stage.planned_steps())
+        self._window: list[Result] = []
+        self._busy = 0.0
+        self._clock = time.monotonic()
+        self._next_save = self._clock + stage.config.machine.checkpoint_seconds
+
+    def run(self) -> str:
+        """Train, leave the best weights in the networks, and say how it went."""
+        stage, progress = self.stage, self.progress
+        validate_every = stage.settings.validate_every or max(self.total // 20, 50)
+        if not progress.step:
+            self.save()
+            if stage.judges_start:
+                self.validate()
+        hidden = None if self.output else True  # None hides the bar unless there is a terminal
+        with tqdm(
+            desc=stage.name, initial=progress.step, total=self.total, disable=hidden, leave=False
+        ) as bar:
+            while progress.step < self.total and not progress.halted:
+                self.step()
+                bar.update()
+                due = progress.step % validate_every == 0 or progress.step == self.total
+                if due or progress.step % stage.config.machine.log_every == 0:
+                    bar.set_postfix_str(self.log_window(), refresh=False)
+                if due:
+                    self.validate()
+                self.save_if_due()
+        if not progress.best:
+            raise UserError(f"{stage.name}: no validation score was finite; lower {stage.name}.learning_rate")
+        stage.networks.load_state_dict(self.best, strict=False)
+        self._tick()
+        halted = f", as {progress.halted}" if progress.halted else ""
+        return f"{stage.name}: ended after {progress.step} steps{halted}; {stage.conclude(progress)}"
+
+    def step(self) -> None:
+        stage, progress, started = self.stage, self.progress, time.monotonic()
+        stage.networks.train(stage.dropout)
+        left, decay = 1 - progress.step / self.total, stage.settings.decay
+        result = self.stepper.step(progress.step, left / decay if left < decay else 1.0)
+        progress.step += 1
+        progress.skips = 0 if result.finite else progress.skips + 1
+        if result.finite:
+            self._window.append(result)
+            self._busy += time.monotonic() - started
+            return
+        self.cluster.say(
+            f"{stage.name}: skipped step {progress.step}, whose loss or gradient is NaN or infinite"
+        )
+        if progress.skips >= MAX_SKIPS:
+            raise UserError(
+                f"{stage.name}: stopped, as the loss was NaN or infinite {MAX_SKIPS} steps in a row. "
+                f"The last good checkpoint is kept; try a lower {stage.name}.learning_rate"
+            )
+
+    def log_window(self) -> str:
+        """Log the means over the steps since the last call, and give the loss for the progress bar."""
+        found = defaultdict(list)
+        for result in self._window:
+            for name, value in result.values.items():
+                found[name].append(value)
+        means = {name: sum(values) / len(values) for name, values in found.items()}
+        if means:
+            if "nll" in means:
+                means["perplexity"] = perplexity(means.pop("nll"))
+            means["tokens_per_second"] = sum(result.tokens for result in self._window) / self._busy
+            self._log("train", means)
+        self._window, self._busy = [], 0.0
+        return f"loss {means['loss']:.3f}" if means else ""
+
+    def validate(self) -> None:
+        stage, progress = self.stage, self.progress
+        stage.networks.eval()
+        scores = stage.validate(progress.step)
+        self._log("valid", scores)
+        remark = (
+            "best so far"
+            if (improved := stage.improves(scores, progress))
+            else stage.objection(scores, progress)
+        )
+        self.cluster.say(
+            f"{stage.name}: step {progress.step} of {self.total}, validation {describe(scores)}"
+            + (f" ({remark})" if remark else "")
+        )
+        progress.stalls = 0 if improved else progress.stalls + 1
+        if not progress.step:
+            progress.start = scores
+        if improved:
+            progress.best, progress.best_step = scores, progress.step
+            trained = {name: p for name, p in stage.networks.named_parameters() if p.requires_grad}
+            self.best = {name: parameter.detach().to("cpu", copy=True) for name, parameter in trained.items()}
+            if self.output:
+                self.output.publish(stage.networks.state_dict())
+        elif stage.collapsed(scores, progress):
+            progress.halted = "the generator collapsed"
+        elif 0 < stage.settings.patience <= progress.stalls and progress.step < self.total:
+            progress.halted = f"{progress.stalls} validations in a row were no better"
+
+    def save_if_due(self) -> None:
+        stopping = self.cluster.any(bool(self.interrupts.received))
+        # Weights that have just given a NaN must not displace a good checkpoint.
+        due = (stopping or time.monotonic() >= self._next_save) and not self.progress.skips
+        saved = due and self.save()
+        if stopping:
+            place = f"{self.stage.name}, step {self.progress.step}"
+            point = "there" if saved else "the last checkpoint"
+            self.cluster.say(f"stopped at {place}; the same command resumes from {point}")
+            # A launcher ends all the processes as soon as one has gone.
+            self.cluster.accelerator.wait_for_everyone()
+            self.interrupts.stop()
+
+    def save(self) -> bool:
+        started = self._tick()
+        parts = {name: optimizer.state() for name, optimizer in self.stepper.optimizers.items()}
+        parts |= {"weights": self.stage.networks.state_dict(), "best": self.best}
+        saved = self.output is not None and self.output.save(Checkpoint(self.progress, parts))
+        # A large model is saved less often, so that saving takes about a fiftieth of the time at most.
+        now, interval = time.monotonic(), self.stage.config.machine.checkpoint_seconds
+        self._next_save = now + min(max(interval, 50 * (now - started)), 40 * interval)
+        return saved
+
+    def _log(self, split: str, values: dict[str, float]) -> None:
+        self._tick()
+        if self.output:
+            self.output.log(
+                self.stage.name, self.progress.step, split, {"seconds": self.progress.seconds, **values}
+            )
+
+    def _tick(self) -> float:
+        """Count the time since the last call as training time."""
+        before, self._clock = self._clock, time.monotonic()
+        self.progress.seconds += self._clock - before
+        return self._clock

@@ -1,0 +1,129 @@
+"""What the two adversarial stages share: the discriminator's loss, validation, and the guard."""
+
+import math
+from abc import abstractmethod
+from dataclasses import replace
+from typing import cast
+
+import numpy as np
+import torch.nn.functional as F
+from torch import Tensor
+
+from aelfast.models.discriminator import Discriminator
+from aelfast.runs.config import AdversarialConfig
+from aelfast.text.batches import Batch, Tokens
+from aelfast.training import guard
+from aelfast.training.checkpoints import Progress, Scores
+from aelfast.training.cluster import Losses
+from aelfast.training.stages.base import Group, Phase, Stage, Totals, describe
+
+
+def discrimination(
+    real: Tensor, fake: Tensor, totals: Totals, weights: tuple[Tensor, Tensor] | None = None
+) -> Losses:
+    """-log D(real) - log(1 - D(fake)) from both sides' logits, each counted once or by its `weights`."""
+    on_real, on_fake = weights or (1.0, 1.0)
+    loss = ((F.softplus(-real) * on_real).sum() + (F.softplus(fake) * on_fake).sum()) / totals.pairs
+    right = ((real > 0) * on_real).sum() + ((fake <= 0) * on_fake).sum()
+    return {"loss": loss, "discriminator_loss": loss, "discriminator_accuracy": right / (2 * totals.pairs)}
+
+
+class Adversarial(Stage):
+    # The discriminator is to see, and the policy to follow, the replies that users would get.
+    dropout = False
+    judges_start = True
+
+    @property
+    def settings(self) -> AdversarialConfig:
+        return cast(AdversarialConfig, super().settings)
+
+    @property
+    def discriminator(self) -> Discriminator:
+        assert self.networks.discriminator is not None
+        return self.networks.discriminator
+
+    @abstractmethod
+    def discriminator_loss(self, batch: Batch, totals: Totals) -> Losses:
+        """`discrimination` of the real replies from newly generated ones."""
+
+    def groups(self) -> dict[str, Group]:
+        return {
+            "generator": Group(list(self.generator.decoder_parameters()), self.settings.learning_rate),
+            "discriminator": Group(list(self.discriminator.parameters()), self.settings.discriminator_rate),
+        }
+
+    def query_features(self, queries: Tokens) -> Tensor:
+        return self.discriminator.query_features(self.generator.embed_queries(queries), queries.lengths)
+
+    def reply_features(self, replies: Tokens) -> Tensor:
+        return self.discriminator.reply_features(self.generator.embedding(replies.ids), replies.lengths)
+
+    def validate(self, step: int) -> Scores:
+        validation = self.validation
+        perplexity = validation.perplexity(lambda rows: self.generator.loss(validation.batch(rows)))
+        # The best reply of the run's own beam. Chance, or MMI, would add diversity that was not learned.
+        decoding = replace(self.config.decoding, sample=False, n_best=1, mmi_weight=0.0)
+        replies = validation.reply_scores(self.networks, decoding) if math.isfinite(perplexity) else {}
+        return {"perplexity": perplexity, **replies}
+
+    def improves(self, scores: Scores, progress: Progress) -> bool:
+        if not math.isfinite(scores["perplexity"]):
+            return False
+        if not (self.settings.guard and progress.best):
+            return True
+        return scores["dist_2"] > progress.best["dist_2"] and not self.objection(scores, progress)
+
+    def objection(self, scores: Scores, progress: Progress) -> str:
+        if not (self.settings.guard and progress.start and math.isfinite(scores["perplexity"])):
+            return ""
+        breaches = guard.breaches(scores, progress.start, self.config.guard)
+        return f"{' and '.join(breaches)} did not hold" if breaches else ""
+
+    def collapsed(self, scores: Scores, progress: Progress) -> bool:
+        if not math.isfinite(scores["perplexity"]):
+            return True
+        return self.settings.guard and guard.collapsed(scores, progress.start, self.config.guard)
+
+    def conclude(self, progress: Progress) -> str:
+        if not progress.best_step:
+            return (
+                "no checkpoint beat the MLE model (more diverse, with perplexity, length, repetition and "
+                f"relevance held), so the run keeps the weights that it had: {describe(progress.start)}"
+            )
+        changes = (
+            f"{name} {progress.start[name]:.4g} -> {value:.4g}" for name, value in progress.best.items()
+        )
+        return f"kept step {progress.best_step}, with validation {', '.join(changes)}"
+
+
+class DiscriminatorPretraining(Stage):
+    """Xu et al.'s stage 2, on the kind of replies that the adversarial stage after it generates."""
+
+    name = "discriminator"
+    dropout = False
+    opponent: Adversarial
+
+    def groups(self) -> dict[str, Group]:
+        return {
+            "discriminator": Group(
+                list(self.opponent.discriminator.parameters()), self.settings.learning_rate
+            )
+        }
+
+    def phases(self, step: int) -> list[Phase]:
+        return [Phase(self.opponent.discriminator_loss, self.pairs)]
+
+    def validate(self, step: int) -> Scores:
+        validation, names = self.validation, ("discriminator_loss", "discriminator_accuracy")
+
+        def judge(rows: np.ndarray) -> list[float]:
+            batch = validation.batch(rows)
+            losses = self.opponent.discriminator_loss(batch, Totals.of([batch]))
+            return [float(losses[name]) * len(rows) / len(validation.reply_rows) for name in names]
+
+        return dict(
+            zip(names, np.sum(validation.map(judge, validation.reply_rows), axis=0).tolist(), strict=True)
+        )
+
+    def improves(self, scores: Scores, progress: Progress) -> bool:
+        return scores["discriminator_loss"] < progress.best.get("discriminator_loss", math.inf)

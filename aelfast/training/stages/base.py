@@ -1,0 +1,106 @@
+"""What the loop asks of a stage."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import ClassVar, NamedTuple
+
+from torch import nn
+
+from aelfast.models import Networks
+from aelfast.runs import Config
+from aelfast.runs.config import StageConfig
+from aelfast.text.batches import Batch
+from aelfast.text.corpus import Corpus
+from aelfast.text.pairs import PairSet
+from aelfast.training.checkpoints import Progress, Scores
+from aelfast.training.cluster import Losses
+from aelfast.training.validation import Validation
+
+
+class Totals(NamedTuple):
+    """The size of a whole batch. A loss divides by it, so the parts of a batch add up however it was cut."""
+
+    pairs: int
+    query_tokens: int
+    reply_tokens: int
+
+    @classmethod
+    def of(cls, parts: list[Batch]) -> "Totals":
+        return cls(
+            sum(len(part.query.lengths) for part in parts),
+            sum(int(part.query.lengths.sum()) for part in parts),
+            sum(int(part.reply.lengths.sum()) for part in parts),
+        )
+
+
+class Phase(NamedTuple):
+    """A batch of `pairs` through `loss`. Its entry "loss" is minimised, and all are logged."""
+
+    loss: Callable[[Batch, Totals], Losses]
+    pairs: PairSet
+    # If not, the gradient is added to the next phase's.
+    update: bool = True
+
+
+class Group(NamedTuple):
+    """The parameters of one optimiser. It steps after every phase that gave them a gradient."""
+
+    parameters: list[nn.Parameter]
+    rate: float
+
+
+class Stage(ABC):
+    name: ClassVar[str]
+    # Whether dropout is on, and whether the weights that the stage starts with compete to be kept.
+    dropout: ClassVar[bool] = True
+    judges_start: ClassVar[bool] = False
+
+    def __init__(self, config: Config, networks: Networks, corpus: Corpus, validation: Validation) -> None:
+        self.config, self.networks, self.corpus, self.validation = config, networks, corpus, validation
+        self.generator = networks.generator
+
+    @property
+    def settings(self) -> StageConfig:
+        return getattr(self.config, self.name)
+
+    @property
+    def pairs(self) -> PairSet:
+        """What an epoch passes over."""
+        return self.corpus.train
+
+    def planned_steps(self) -> int:
+        settings = self.settings
+        steps = math.ceil(settings.epochs * self.pairs.steps_per_epoch(settings.batch_size))
+        return min(max(steps, settings.min_steps, 1), settings.max_steps or 10**18)
+
+    @abstractmethod
+    def groups(self) -> dict[str, Group]:
+        """What the stage trains. All else is frozen."""
+
+    @abstractmethod
+    def phases(self, step: int) -> list[Phase]:
+        """The work of `step`, counted from 0. Every step has as many phases."""
+
+    @abstractmethod
+    def validate(self, step: int) -> Scores:
+        """The scores after `step` steps."""
+
+    def improves(self, scores: Scores, progress: Progress) -> bool:
+        """Whether weights with `scores` are to be kept in the place of `progress.best`'s."""
+        return scores["perplexity"] < progress.best.get("perplexity", math.inf)
+
+    def objection(self, scores: Scores, progress: Progress) -> str:
+        """Why weights with `scores` could not be kept, whatever the best so far."""
+        return ""
+
+    def collapsed(self, scores: Scores, progress: Progress) -> bool:
+        return False
+
+    def conclude(self, progress: Progress) -> str:
+        """Say what was kept."""
+        return f"kept step {progress.best_step}, with validation {describe(progress.best)}"
+
+
+def describe(scores: Scores) -> str:
+    return ", ".join(f"{name} {value:.4g}" for name, value in scores.items())
