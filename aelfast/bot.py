@@ -41,6 +41,12 @@ class Bot:
 
     def reply(self, queries: Iterable[str], *, batch_size: int | None = None, **decoding: Any) -> list[str]:
         """One reply to each query. A blank query gets an empty one."""
+        return list(self.stream(queries, batch_size=batch_size, **decoding))
+
+    def stream(
+        self, queries: Iterable[str], *, batch_size: int | None = None, **decoding: Any
+    ) -> Iterator[str]:
+        """As `reply`, giving each batch's replies before it decodes the next."""
         config, random = self._settings(decoding)
         texts = _texts(queries)
         replies = (
@@ -48,7 +54,7 @@ class Bot:
             for part in _parts(filter(str.strip, texts), batch_size, config)
             for reply in self._decoder.reply(self.codec.encode_queries(part).to(self.device), config, random)
         )
-        return [next(replies) if text.strip() else "" for text in texts]
+        return (next(replies) if text.strip() else "" for text in texts)
 
     def n_best(
         self, queries: Iterable[str], n: int, *, batch_size: int | None = None, **decoding: Any

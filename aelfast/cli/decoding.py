@@ -22,6 +22,7 @@ _FLAGS = {
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("decoding", "The defaults are the run's own.")
     group.add_argument("--sample", action="store_true", default=None, help="sample instead of searching")
+    group.add_argument("--weighted", action="store_true", default=None, help="favour the better of --n-best")
     for name, (kind, summary) in _FLAGS.items():
         flag = "--" + name.replace("_", "-")
         group.add_argument(flag, type=kind, metavar="N" if kind is int else "X", help=summary)
@@ -30,4 +31,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def options(args: argparse.Namespace) -> dict[str, Any]:
     """The settings that were given, as keywords for `aelfast.load` or `Bot.reply`."""
-    return {name: value for name in ("sample", *_FLAGS) if (value := getattr(args, name)) is not None}
+    names = ("sample", "weighted", *_FLAGS)
+    return {name: value for name in names if (value := getattr(args, name)) is not None}

@@ -34,7 +34,7 @@ def beam_search(scorer: Scorer, count: int) -> list[list[Hypothesis]]:
             best.sort(key=lambda hypothesis: -hypothesis.score)
             del best[config.n_best :]
             if len(best) == config.n_best:
-                # A beam of one is greedy: it stops at its first end word, whatever a longer reply might score.
+                # A beam of one is greedy: its first end word is final, whatever a longer reply might score.
                 to_beat[owners[index]] = best[-1].score if width > 1 else np.inf
 
         going = order[~ending]

@@ -25,8 +25,9 @@ class DecodeConfig:
     """Beam search, or sampling if `sample` is set. Lengths count the model's units, less the end word."""
 
     beam: int = 5
-    # A reply is picked at random from this many.
+    # A reply is picked at random from this many: evenly or, if `weighted`, in proportion to exp(score).
     n_best: int = 1
+    weighted: bool = False
 
     sample: bool = False
     temperature: float = 1.0

@@ -58,11 +58,16 @@ class Decoder:
             return [found[0] for found in self.n_best(queries, replace(config, n_best=1), random)]
         lists = self.n_best(queries, config, random)
         streams = random.spawn(len(lists))
-        return [found[stream.integers(len(found))] for found, stream in zip(lists, streams, strict=True)]
+        return [_pick(found, config.weighted, stream) for found, stream in zip(lists, streams, strict=True)]
+
+
+def _pick(found: list[Hypothesis], weighted: bool, random: np.random.Generator) -> Hypothesis:
+    odds = np.exp([reply.score - found[0].score if weighted else 0.0 for reply in found])
+    return found[random.choice(len(found), p=odds / odds.sum())]
 
 
 def decode(
     generator: Generator, queries: Tokens, config: DecodeConfig, language_model: Generator | None = None
 ) -> list[list[Hypothesis]]:
-    """`Decoder.n_best` on the models' present weights, seeded by `config.seed`. Put them in eval mode first."""
+    """`Decoder.n_best` on the present weights of models in eval mode, seeded by `config.seed`."""
     return Decoder(generator, language_model).n_best(queries, config, np.random.default_rng(config.seed))
