@@ -32,7 +32,10 @@ def _min_count(totals: Counter[str], config: TextConfig) -> int:
 
 
 def _word_units(counts: Mapping[Word, int], config: TextConfig) -> list[Unit]:
-    """Each frequent word in its usual spacing, and in any other that it often has; commonest first."""
+    """Each frequent word in the spacings that it needs, commonest first.
+
+    A word that is only now and then glued to its neighbour has mostly lost a space to a typing error.
+    """
     totals: Counter[str] = Counter()
     spacings: Counter[Unit] = Counter()
     for word, count in counts.items():
@@ -45,7 +48,11 @@ def _word_units(counts: Mapping[Word, int], config: TextConfig) -> list[Unit]:
         count = spacings[unit]
         if unit.text not in seen:
             chosen[unit] = totals[unit.text]
-        elif is_punctuation(unit.text) or (count >= floor and count >= min(100, 0.1 * totals[unit.text])):
+        elif (
+            not unit.mark
+            or is_punctuation(unit.text)
+            or count >= max(floor, min(100, totals[unit.text] / 10))
+        ):
             chosen[unit] = count
         seen.add(unit.text)
     return _ranked(chosen)

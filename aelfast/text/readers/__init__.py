@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from aelfast.errors import UserError
+from aelfast.terminal import say
 from aelfast.text.analysers import normalise
 from aelfast.text.readers.drops import Drops
 from aelfast.text.readers.files import read_line_blocks, read_lines
@@ -23,7 +24,8 @@ def read_pairs(
 ) -> Iterator[tuple[str, str]]:
     """Every (query, response) of the files in `data`, in NFC and on one line each, with case kept.
 
-    `language` chooses the dialogues that `demo` stands for. A file with no pair is an error.
+    `language` chooses the dialogues that `demo` stands for. A file with no pair is an error, and what
+    was dropped from any other is told on standard error.
     """
     options = options or ReadOptions()
     for source in find_sources(data, options, language):
@@ -33,3 +35,5 @@ def read_pairs(
             yield normalise(query), normalise(response)
         if not found:
             raise no_pairs(source, drops)
+        for loss in drops.describe(source.place):
+            say(f"{source.name}: dropped {loss}")

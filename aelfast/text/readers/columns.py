@@ -12,7 +12,7 @@ QUERY_NAMES = frozenset(
     customer userinput usermessage inputtext sourcetext questiontext 질문 问题 问 提问""".split()  # noqa: SIM905
 )
 RESPONSE_NAMES = frozenset(
-    """a r response reply answer completion output target tgt trg assistant bot chatbot agent gpt botresponse
+    """a response reply answer completion output target tgt trg assistant bot chatbot agent gpt botresponse
     outputtext targettext answertext responsetext 답변 대답 응답 回答 答案 答 回复""".split()  # noqa: SIM905
 )
 # These often name a third column, such as a passage or an author, so any other name wins over them.

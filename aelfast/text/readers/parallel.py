@@ -14,7 +14,7 @@ from aelfast.text.readers.options import ReadOptions
 SUFFIXES = ("src", "tgt", "trg", "source", "target")
 
 _SOURCE_WORDS = QUERY_NAMES | {"from", "enc", "in", "x"}
-_TARGET_WORDS = RESPONSE_NAMES | {"to", "dec", "out", "y", "dst"}
+_TARGET_WORDS = RESPONSE_NAMES | {"r", "to", "dec", "out", "y", "dst"}
 
 
 def _words(path: Path) -> list[str]:

@@ -33,7 +33,7 @@ def shows_conversations(path: Path, options: ReadOptions, *, alone: bool) -> boo
 
     Parallel files have empty lines too, so those count only where no second such file was given.
     """
-    lines = first_lines(path, options.encoding)
+    lines = first_lines(read_lines(path, options.encoding))
     blocks = sum(not between for between, _ in groupby(lines, key=is_break))
     return has_speakers(lines) or (alone and blocks > max(1, len(lines) / 200))
 
@@ -48,7 +48,7 @@ def read_conversations(path: Path, options: ReadOptions, drops: Drops) -> Pairs:
 
 def read_turns(path: Path, options: ReadOptions, drops: Drops) -> Pairs:
     """One turn a line, with or without its speaker."""
-    labelled = has_speakers(first_lines(path, options.encoding))
+    labelled = has_speakers(first_lines(read_lines(path, options.encoding)))
     numbered = enumerate(read_lines(path, options.encoding), 1)
     for between, lines in groupby(numbered, key=lambda item: is_break(item[1])):
         turns: list[Turn] = []

@@ -105,7 +105,7 @@ def _detect(path: Path, options: ReadOptions) -> str:
         return _SUFFIXES[suffix]
     if suffix != "tsv" and _JSON.match(next(read_text(path, options.encoding), "")):
         return "json"
-    lines = tables.first_lines(path, options.encoding)
+    lines = tables.first_lines(read_lines(path, options.encoding))
     filled = [line for line in lines if line.strip()]
     tabbed = sum("\t" in line for line in filled) >= len(filled) / 2
     if delimiter := tables.headed_delimiter(lines if suffix == "tsv" or tabbed else filled[:2], options):

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import islice, pairwise
+from itertools import chain, dropwhile, islice, pairwise
 from pathlib import Path
 
 from aelfast.errors import UserError
@@ -26,19 +26,19 @@ Row = tuple[int, list[str]]  # the line where it starts, and its cells
 
 _SAMPLE = 1_000  # lines or rows that decide how a file is read
 _TITLE_ROWS = 20
-_QUOTED = r'"(?:[^"]|"")*+"'
-_QUOTED_TSV = re.compile(rf'(?:(?:{_QUOTED}|[^"\t\n]*+)[\t\n])*+(?:"(?:[^"]|"")*+)?')
+_QUOTED_CELLS = re.compile(r'(?:(?:"(?:[^"]|"")*+"|[^"\t\n]*+)[\t\n])*+')
+_OPEN_CELL = re.compile(r'"(?:[^"]|"")*+')
 
 
-def first_lines(path: Path, encoding: str) -> list[str]:
+def first_lines(lines: Iterable[str]) -> list[str]:
     """Enough of a file to tell its layout."""
-    lines, size = [], 0
-    for line in islice(read_lines(path, encoding), _SAMPLE):
-        lines.append(line)
+    taken, size = [], 0
+    for line in islice(lines, _SAMPLE):
+        taken.append(line)
         size += len(line)
         if size > MAX_LINE:
             break
-    return lines
+    return taken
 
 
 def _csv_rows(lines: Iterable[str], delimiter: str, name: object) -> Iterator[Row]:
@@ -95,16 +95,23 @@ def headed_delimiter(lines: Sequence[str], options: ReadOptions) -> str | None:
     return min(found, key=found.__getitem__, default=None)
 
 
-def _is_quoted(lines: Sequence[str]) -> bool:
-    """Whether a TSV is quoted as pandas and spreadsheets do it. In any other, a quote is text."""
-    if not any('"' in line for line in lines) or not _QUOTED_TSV.fullmatch("\n".join(lines) + "\n"):
+def _is_quoted(lines: Iterable[str]) -> bool:
+    """Whether a TSV is quoted as pandas and spreadsheets do it. In any other, a quote is text.
+
+    From the first quote on, all must be well formed, and something must have called for them.
+    """
+    numbered = dropwhile(lambda item: '"' not in item[1], enumerate(lines))
+    start, first = next(numbered, (0, ""))
+    text = "\n".join(first_lines(chain([first], (line for _, line in numbered)))) + "\n"
+    rest = _QUOTED_CELLS.sub("", text, count=1)
+    if not first or (rest and not (_OPEN_CELL.fullmatch(rest) and next(numbered, None))):
         return False
-    rows = [line.split("\t") for line in lines if line.strip()]
+    rows = [line.split("\t") for line in text.removesuffix(rest).split("\n") if line.strip()]
     cells = [cell for row in rows for cell in row if cell]
-    broken = len({len(row) for row in rows}) > 1 and any(cell.count('"') % 2 for cell in cells)
-    return (
-        broken or any('""' in cell for cell in cells if cell != '""') or all(cell[0] == '"' for cell in cells)
-    )
+    doubled = any('""' in cell and cell != '""' for cell in cells)
+    widths = {len(row) for row in rows}
+    broken = len(widths) > 1 and any(cell.count('"') % 2 for cell in cells)
+    return doubled or broken or (not start and len(rows) > 1 and all(cell[0] == '"' for cell in cells))
 
 
 def _pairs(
@@ -146,7 +153,7 @@ def _read(
 
 
 def read_csv(path: Path, options: ReadOptions, drops: Drops) -> Pairs:
-    lines = first_lines(path, options.encoding)
+    lines = first_lines(read_lines(path, options.encoding))
     delimiter = headed_delimiter(lines, options) or max("\t,;|", key=lambda mark: _regularity(lines, mark))
     sample = _sample(lines, delimiter)
     rows = _csv_rows(read_lines(path, options.encoding), delimiter, path)
@@ -156,8 +163,7 @@ def read_csv(path: Path, options: ReadOptions, drops: Drops) -> Pairs:
             return iter(())
     header = _find_header(sample, options)
     if header is None and not (options.query_column and options.response_column):
-        width = _usual_width(sample)
-        line, cells = next((row for row in sample if _width(row[1]) == width), sample[0])
+        line, cells = max(sample[:3], key=lambda row: _width(row[1]))  # below a title, if there is one
         raise UserError(
             f"{path} has no header with usual names, such as query and response. Line {line} has "
             f"{listing(cells)}; {ADVICE}, by name, or by number if there is no header"
@@ -190,9 +196,9 @@ def holds_only_turns(lines: Sequence[str]) -> bool:
 
 
 def read_tsv(path: Path, options: ReadOptions, drops: Drops) -> Pairs:
-    lines = first_lines(path, options.encoding)
+    lines = first_lines(read_lines(path, options.encoding))
     rows: Iterable[Row]
-    if options.format is None and _is_quoted(lines):
+    if options.format is None and _is_quoted(read_lines(path, options.encoding)):
         rows, sample = _csv_rows(read_lines(path, options.encoding), "\t", path), _sample(lines, "\t")
     else:
         rows = enumerate((line.split("\t") for line in read_lines(path, options.encoding)), 1)
