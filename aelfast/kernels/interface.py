@@ -12,9 +12,14 @@ contiguous. There is at least one row and one word. A NaN stays in its row, and 
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 Gradients = tuple[Tensor | None, ...]
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype == torch.float64 else torch.float32
 
 
 class Tables(NamedTuple):
@@ -195,5 +200,7 @@ class Recurrences(Protocol):
         step whose top word is `end_id`; -1 means none.
         """
 
-    def rollout_backward(self, trace: Trace, state: Tensor, cell: Cell, tables: Tables, grad: Tensor) -> TraceGradients:
+    def rollout_backward(
+        self, trace: Trace, state: Tensor, cell: Cell, tables: Tables, grad: Tensor
+    ) -> TraceGradients:
         """`grad` (T, B, D) is the gradient of `trace.outputs`; it is not read past a row's length."""

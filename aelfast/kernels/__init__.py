@@ -1,0 +1,114 @@
+"""The one place that chooses a back end. AELFAST_BACKEND=reference forces plain PyTorch.
+
+The `takes_*` functions read constants only, so that torch.compile can trace them.
+"""
+
+import os
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from aelfast.kernels import chunked
+from aelfast.kernels.gpu import limits
+from aelfast.kernels.interface import Recurrences, Sweeps
+
+HAS_NATIVE = find_spec("aelfast._cpu") is not None
+HAS_CUDA = find_spec("aelfast._cuda") is not None
+HAS_TRITON = find_spec("triton") is not None
+
+if HAS_NATIVE:
+    from aelfast.kernels import native
+
+_FUSED_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def _fusing(dtype: torch.dtype) -> bool:
+    choice = os.environ.get("AELFAST_BACKEND") or "auto"
+    if choice not in ("auto", "reference"):
+        raise ValueError(f"AELFAST_BACKEND must be 'auto' or 'reference', not {choice!r}")
+    return choice == "auto" and dtype in _FUSED_DTYPES
+
+
+def _native(device: torch.device, dtype: torch.dtype) -> bool:
+    return _fusing(dtype) and device.type == "cpu" and HAS_NATIVE
+
+
+def _cuda(device: torch.device, dtype: torch.dtype) -> bool:
+    """The GPU kernels are for NVIDIA cards from Ampere on."""
+    if not (_fusing(dtype) and device.type == "cuda" and torch.version.cuda is not None):
+        return False
+    return torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+@cache
+def _gpu(module: str) -> object:
+    """Importing triton is slow, so it waits for the first tensor on a GPU."""
+    return import_module(f"aelfast.kernels.gpu.{module}")
+
+
+def sweeps(hidden: Tensor, embedding_width: int = 0) -> Sweeps:
+    """The back end for passes of `hidden` (N, H) over a vocabulary."""
+    if _native(hidden.device, hidden.dtype):
+        return native.sweeps
+    if _cuda(hidden.device, hidden.dtype) and HAS_TRITON:
+        triton = _gpu("sweeps")
+        if triton.supports(hidden.device, hidden.dtype, hidden.shape[1], embedding_width):  # type: ignore[attr-defined]
+            return cast(Sweeps, triton)
+    return chunked
+
+
+def takes_scan(device: torch.device, dtype: torch.dtype, hidden: int, attention_width: int = 0) -> bool:
+    if _native(device, dtype):
+        return True
+    return _cuda(device, dtype) and HAS_CUDA and limits.takes_scan(dtype, hidden, attention_width)
+
+
+def takes_rollout(device: torch.device, dtype: torch.dtype, hidden: int, embedding_width: int) -> bool:
+    if _native(device, dtype):
+        return True
+    return (
+        _cuda(device, dtype)
+        and HAS_CUDA
+        and HAS_TRITON
+        and limits.takes_rollout(dtype, hidden, embedding_width)
+    )
+
+
+def recurrences(device: torch.device) -> Recurrences:
+    """The back end for a loop that `takes_scan` or `takes_rollout` has accepted."""
+    return native.recurrences if device.type == "cpu" else cast(Recurrences, _gpu("recurrences"))
+
+
+def takes_linear(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether the recurrences' batched matmuls run on our kernel, and not on torch's."""
+    return _native(device, dtype)
+
+
+def precision(device: torch.device | str) -> torch.dtype:
+    """bfloat16 where the hardware multiplies it natively, else float32."""
+    device = torch.device(device)
+    if device.type == "cuda":
+        has_bf16 = torch.cuda.get_device_capability(device) >= (8, 0)
+    else:
+        has_bf16 = device.type == "cpu" and HAS_NATIVE and native.multiplies_bf16()
+    return torch.bfloat16 if has_bf16 else torch.float32
+
+
+def describe(device: torch.device | str) -> str:
+    """A few words on the back end that `device` gets."""
+    device = torch.device(device)
+    if _native(device, torch.float32):
+        return f"native ({native.instruction_set()}, threads: {native.threads()})"
+    parts = [name for name, present in (("Triton", HAS_TRITON), ("CUDA", HAS_CUDA)) if present]
+    return " and ".join(parts) if parts and _cuda(device, torch.float32) else "plain PyTorch"
+
+
+def scaled(tensor: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+    """A contiguous tensor times a one-element `factor`, rounded to `dtype`, in one pass."""
+    if _native(tensor.device, tensor.dtype):
+        return native.scaled(tensor, float(factor), dtype)
+    return torch.mul(tensor, factor, out=torch.empty_like(tensor, dtype=dtype))

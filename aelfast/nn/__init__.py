@@ -1,0 +1,19 @@
+"""Drop-in modules."""
+
+from aelfast.nn import functional
+from aelfast.nn.attention import AttentionGRU, Memory
+from aelfast.nn.decoder import AELDecoder, Rollout
+from aelfast.nn.embedding import ApproximateEmbedding
+from aelfast.nn.gru import GRU
+from aelfast.nn.loss import LinearCrossEntropyLoss
+
+__all__ = [
+    "GRU",
+    "AELDecoder",
+    "ApproximateEmbedding",
+    "AttentionGRU",
+    "LinearCrossEntropyLoss",
+    "Memory",
+    "Rollout",
+    "functional",
+]

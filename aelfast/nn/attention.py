@@ -1,0 +1,130 @@
+"""A GRU decoder with Bahdanau attention."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from aelfast.kernels.interface import Attention
+from aelfast.nn.functional import cell_parameters
+from aelfast.ops import _checks
+from aelfast.ops.linear import linear
+from aelfast.ops.scan import scan
+
+
+class Memory(NamedTuple):
+    """What `AttentionGRU.prepare` makes of an encoder's outputs. Select rows of all fields alike."""
+
+    encoded: Tensor  # (B, S, M)
+    keys: Tensor  # (B, S, A)
+    values: Tensor  # (B, S, 3H): each position's share of the gates, which keeps that matmul out of the loop
+    lengths: Tensor  # (B,)
+
+
+class AttentionGRU(nn.Module):
+    """Each step attends with the state before it, then runs the cell on its input and the context:
+
+    weights = softmax(score(tanh(query(state) + key(encoded)))); context = weights @ encoded
+    state = cell(cat(input, context), state)
+    """
+
+    def __init__(self, input_size: int, hidden_size: int, memory_size: int, attention_size: int) -> None:
+        super().__init__()
+        self.input_size = input_size
+        self.cell = nn.GRUCell(input_size + memory_size, hidden_size)
+        self.query = nn.Linear(hidden_size, attention_size, bias=False)
+        self.key = nn.Linear(memory_size, attention_size)
+        self.score = nn.Linear(attention_size, 1, bias=False)
+
+    def prepare(self, encoded: Tensor, lengths: Tensor) -> Memory:
+        """From an encoder's outputs (B, S, M) and their lengths (B,), which count as at least 1."""
+        encoded = _checks.leading("encoded", encoded)
+        _checks.expect("encoded", encoded, (None, None, self.key.in_features), "key.weight", self.key.weight)
+        if encoded.shape[1] == 0:
+            raise _checks.ArgumentError("encoded has no position to attend to")
+        lengths = _checks.lengths_of("lengths", lengths, "encoded", encoded).clamp(1, encoded.shape[1])
+        used = _within(lengths, encoded.shape[1])
+        encoded = torch.where(used[..., None], encoded, 0.0)
+        weight = torch.cat([self.key.weight, self.cell.weight_ih[:, self.input_size :]])
+        weight = _checks.operand("key.weight", weight, (None, None), "encoded", encoded)
+        bias = F.pad(self.key.bias, (0, 3 * self.cell.hidden_size)).to(encoded.dtype)
+        rows = used.flatten().nonzero()[:, 0] if _can_pack(encoded) else None
+        both = _spread(linear(_gather(encoded, rows), weight, bias), rows, *used.shape)
+        keys, values = both.split([self.key.out_features, 3 * self.cell.hidden_size], 2)
+        return Memory(encoded, keys.contiguous(), values.contiguous(), lengths)
+
+    def forward(
+        self, inputs: Tensor, state: Tensor, memory: Memory, lengths: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """States (B, T, H) and contexts (B, T, M), zero past `lengths`, from inputs (B, T, I) and state (B, H)."""
+        inputs = _checks.leading("inputs", inputs)
+        _checks.expect("inputs", inputs, (None, None, self.input_size), "state", state)
+        batch, steps, _ = inputs.shape
+        if steps == 0:
+            raise _checks.ArgumentError("inputs must have at least one step")
+        state = _checks.operand("state", state, (batch, self.cell.hidden_size), "inputs", inputs)
+        memory = self._checked(memory, inputs)
+        weight_ih, weight_hh, bias_ih, bias_hh = cell_parameters(self.cell, self.cell.input_size, state)
+        weight = torch.cat([weight_hh, self.query.weight.to(state.dtype)])
+        bias = F.pad(bias_hh, (0, self.query.out_features))
+
+        order, rows = torch.arange(batch, device=state.device), None
+        sizes: Tensor | int = steps
+        if lengths is not None:
+            lengths = _checks.lengths_of("lengths", lengths, "inputs", inputs)
+            inputs = torch.where(_within(lengths, steps)[..., None], inputs, 0.0)
+            if batch and _can_pack(inputs):
+                longest, order = lengths.clamp(1, steps).sort(descending=True, stable=True)
+                running = _within(longest, int(longest[0])).T
+                step, sequence = running.nonzero().unbind(1)
+                rows, sizes, state = step * batch + order[sequence], running.sum(1), state[order]
+
+        projected = linear(_gather(inputs.transpose(0, 1), rows), weight_ih[:, : self.input_size], bias_ih)
+        attention = Attention(
+            memory.keys, memory.values, self.score.weight[0].to(state.dtype), memory.lengths, order
+        )
+        outputs, _, weights = scan(projected, sizes, state, weight, bias, attention=attention)
+        states, weights = (_spread(part, rows, steps, batch).transpose(0, 1) for part in (outputs, weights))
+        if lengths is not None:
+            states, weights = (
+                torch.where(_within(lengths, steps)[..., None], part, 0.0) for part in (states, weights)
+            )
+        return states, weights @ memory.encoded
+
+    def _checked(self, memory: Memory, inputs: Tensor) -> Memory:
+        encoded = _checks.operand(
+            "memory.encoded", memory.encoded, (inputs.shape[0], None, None), "inputs", inputs
+        )
+        if encoded.shape[1] == 0:
+            raise _checks.ArgumentError("memory has no position to attend to")
+        shape = inputs.shape[0], encoded.shape[1]
+        return Memory(
+            encoded,
+            _checks.operand("memory.keys", memory.keys, (*shape, self.query.out_features), "inputs", inputs),
+            _checks.operand(
+                "memory.values", memory.values, (*shape, 3 * self.cell.hidden_size), "inputs", inputs
+            ),
+            _checks.lengths_of("memory.lengths", memory.lengths, "inputs", inputs),
+        )
+
+
+def _within(lengths: Tensor, steps: int) -> Tensor:
+    return torch.arange(steps, device=lengths.device) < lengths[:, None]
+
+
+def _can_pack(tensor: Tensor) -> bool:
+    """Dropping the padding makes shapes depend on data, which costs a host sync or a graph break."""
+    return tensor.device.type == "cpu" and not torch.compiler.is_compiling()
+
+
+def _gather(padded: Tensor, rows: Tensor | None) -> Tensor:
+    """The given rows, or all, of a tensor whose first two dimensions are taken as one."""
+    return padded.flatten(0, 1) if rows is None else padded.flatten(0, 1).index_select(0, rows)
+
+
+def _spread(packed: Tensor, rows: Tensor | None, outer: int, inner: int) -> Tensor:
+    """Undo `_gather`, with zeros for the rows that it dropped."""
+    if rows is not None:
+        packed = packed.new_zeros(outer * inner, packed.shape[1]).index_copy_(0, rows, packed)
+    return packed.unflatten(0, (outer, inner))

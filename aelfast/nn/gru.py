@@ -1,0 +1,71 @@
+"""A drop-in for torch.nn.GRU."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from aelfast import kernels
+from aelfast.nn.functional import gru_layer
+from aelfast.ops import _checks
+
+
+class GRU(nn.RNNBase):
+    """torch.nn.GRU's arguments, results and state_dict.
+
+    It is not a subclass of torch.nn.GRU, since torch.compile refuses those.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        if "proj_size" in kwargs:
+            raise ValueError("proj_size is only supported for LSTM, not GRU")
+        super().__init__("GRU", *args, **kwargs)
+
+    def forward(self, input: Tensor | PackedSequence, hx: Tensor | None = None) -> tuple[Any, Tensor]:
+        packed = isinstance(input, PackedSequence)
+        data = _checks.leading("input", input.data if packed else input)
+        fused = kernels.takes_scan(data.device, data.dtype, self.hidden_size)
+        if not fused and not torch.compiler.is_compiling():
+            return nn.GRU.forward(self, input, hx)  # type: ignore[call-overload]
+        if data.dim() not in ((2,) if packed else (2, 3)) or data.shape[-1] != self.input_size:
+            raise _checks.ArgumentError(
+                f"input must have 2 or 3 dimensions, the last of input_size={self.input_size}, not {tuple(data.shape)}"
+            )
+        if isinstance(input, PackedSequence):
+            state = self._initial(hx, (int(input.batch_sizes[0]),), data)
+            outputs, last = self._layers(
+                data, input.batch_sizes, self.permute_hidden(state, input.sorted_indices)
+            )
+            return input._replace(data=outputs), self.permute_hidden(last, input.unsorted_indices)
+
+        swap = self.batch_first and data.dim() == 3
+        data = data.transpose(0, 1) if swap else data
+        if data.shape[0] == 0:
+            raise _checks.ArgumentError("input must have a sequence length larger than 0")
+        state = self._initial(hx, tuple(data.shape[1:-1]), data)
+        batched = state if data.dim() == 3 else state[:, None]
+        outputs, last = self._layers(data.reshape(-1, self.input_size), data.shape[0], batched)
+        outputs = outputs.reshape(*data.shape[:-1], outputs.shape[1])
+        return outputs.transpose(0, 1) if swap else outputs, last.reshape(state.shape)
+
+    def _initial(self, hx: Tensor | None, batch: tuple[int, ...], data: Tensor) -> Tensor:
+        shape = self.num_layers * (1 + self.bidirectional), *batch, self.hidden_size
+        return data.new_zeros(shape) if hx is None else _checks.operand("hx", hx, shape, "input", data)
+
+    def _layers(self, data: Tensor, sizes: Tensor | int, state: Tensor) -> tuple[Tensor, Tensor]:
+        """Packed rows (N, I) and states (layers × directions, B, H) in, the same out."""
+        last: list[Tensor] = []
+        for layer in range(self.num_layers):
+            if layer:
+                data = F.dropout(data, self.dropout, self.training)
+            outputs = []
+            for direction in ("", "_reverse")[: 1 + self.bidirectional]:
+                output, final = gru_layer(
+                    self, f"_l{layer}{direction}", data, sizes, state[len(last)], bool(direction)
+                )
+                outputs.append(output)
+                last.append(final)
+            data = torch.cat(outputs, 1) if self.bidirectional else outputs[0]
+        return data, torch.stack(last)

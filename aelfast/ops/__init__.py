@@ -1,0 +1,1 @@
+"""The registered autograd ops, one a file."""

@@ -1,0 +1,101 @@
+"""Argument checks and autocast. A back end gets raw pointers, so everything is settled here first."""
+
+import math
+
+import torch
+from torch import Tensor
+
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+class ArgumentError(ValueError, RuntimeError):
+    """Bad arguments to an op. torch raises either of the two bases, so code that catches one keeps working."""
+
+
+def _autocasting(tensor: Tensor) -> bool:
+    device = tensor.device.type
+    return device != "meta" and tensor.dtype in _FLOATS[:3] and torch.is_autocast_enabled(device)
+
+
+def autocast(tensor: Tensor) -> Tensor:
+    """`tensor` in the dtype in which a matmul would now run."""
+    return tensor.to(torch.get_autocast_dtype(tensor.device.type)) if _autocasting(tensor) else tensor
+
+
+def leading(name: str, tensor: Tensor) -> Tensor:
+    """Check the argument that sets an op's dtype and device, and apply autocast to it."""
+    if not isinstance(tensor, Tensor) or tensor.dtype not in _FLOATS or tensor.dim() == 0:
+        found = (
+            f"{tensor.dtype} {tuple(tensor.shape)}" if isinstance(tensor, Tensor) else type(tensor).__name__
+        )
+        raise ArgumentError(f"{name} must be a floating-point tensor of at least one dimension, not {found}")
+    return autocast(tensor)
+
+
+def expect(name: str, tensor: Tensor, shape: tuple[int | None, ...], lead_name: str, lead: Tensor) -> None:
+    """Check a tensor's shape, in which None is any size, and that it is on the device of `lead`."""
+    if not isinstance(tensor, Tensor):
+        raise ArgumentError(f"{name} must be a tensor, not {type(tensor).__name__}")
+    if tensor.dim() != len(shape) or any(
+        want is not None and have != want for have, want in zip(tensor.shape, shape, strict=True)
+    ):
+        wanted = ", ".join("any" if size is None else str(size) for size in shape)
+        raise ArgumentError(
+            f"{name} has shape {tuple(tensor.shape)}, but needs ({wanted}) "
+            f"to go with {lead_name} of shape {tuple(lead.shape)} and the other arguments"
+        )
+    if tensor.device != lead.device:
+        raise ArgumentError(f"{name} is on {tensor.device}, but {lead_name} is on {lead.device}")
+
+
+def operand(
+    name: str,
+    tensor: Tensor,
+    shape: tuple[int | None, ...],
+    lead_name: str,
+    lead: Tensor,
+    *,
+    table: bool = False,
+) -> Tensor:
+    """Check a floating-point argument against `lead`, and apply autocast.
+
+    A float32 `table` is left as it is under autocast: the kernels round it as they read, which saves a copy.
+    """
+    expect(name, tensor, shape, lead_name, lead)
+    if table and tensor.dtype == torch.float32 and _autocasting(lead):
+        return tensor
+    tensor = autocast(tensor)
+    if tensor.dtype != lead.dtype:
+        raise ArgumentError(f"{name} is {tensor.dtype}, but {lead_name} is {lead.dtype}")
+    return tensor
+
+
+def projection(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    names: tuple[str, str, str] = ("hidden", "weight", "bias"),
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Check hidden (..., H), weight (V, H) and bias (V,). Returns them with `hidden` as (N, H)."""
+    hidden = leading(names[0], hidden)
+    weight = operand(names[1], weight, (None, hidden.shape[-1]), names[0], hidden, table=True)
+    if weight.numel() == 0:
+        raise ArgumentError(f"{names[1]} of shape {tuple(weight.shape)} is empty")
+    if bias is not None:
+        bias = operand(names[2], bias, (weight.shape[0],), names[0], hidden, table=True)
+    return hidden.reshape(-1, hidden.shape[-1]), weight, bias
+
+
+def lengths_of(name: str, lengths: Tensor | list[int], lead_name: str, lead: Tensor) -> Tensor:
+    """One integer for each row of `lead`, as int64 on its device."""
+    lengths = torch.as_tensor(lengths, device=lead.device)
+    if lengths.numel() and (lengths.is_floating_point() or lengths.dtype == torch.bool):
+        raise ArgumentError(f"{name} must hold integers, not {lengths.dtype}")
+    expect(name, lengths, (lead.shape[0],), lead_name, lead)
+    return lengths.long()
+
+
+def inverse(temperature: float) -> float:
+    if isinstance(temperature, Tensor) or not 0 < temperature < math.inf:
+        raise ArgumentError(f"temperature must be a positive, finite Python number, not {temperature}")
+    return 1.0 / temperature

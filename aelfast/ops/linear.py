@@ -1,0 +1,40 @@
+"""The recurrences' batched matmuls. On a CPU our kernel gives a row the same bits in any batch."""
+
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from aelfast import kernels
+from aelfast.ops._registry import define, differentiate
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """F.linear on checked arguments of one dtype: input (M, K), weight (N, K), bias (N,)."""
+    if kernels.takes_linear(input.device, input.dtype):
+        return native_linear(input, weight, bias)
+    return F.linear(input, weight, bias)
+
+
+def _native_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return kernels.native.linear(input, weight, bias)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:2])
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    input, weight = ctx.saved_tensors
+    needs = ctx.needs_input_grad
+    return (
+        linear(grad, weight.T) if needs[0] else None,
+        linear(grad.T, input.T) if needs[1] else None,
+        grad.sum(0) if needs[2] else None,
+    )
+
+
+native_linear = define(
+    _native_linear, lambda input, weight, _: input.new_empty(input.shape[0], weight.shape[0])
+)
+differentiate(native_linear, _save, _backward)

@@ -1,0 +1,144 @@
+"""The vocabulary loss, without the rows × V tensor of logits."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from aelfast import kernels
+from aelfast.kernels import reference
+from aelfast.kernels.interface import Gradients, wide
+from aelfast.ops import _checks
+from aelfast.ops._registry import asked, define, differentiate, filled, through_formula
+
+
+def linear_cross_entropy(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    weight: Tensor | None = None,
+    reduction: str = "mean",
+    ignore_index: int | None = -100,
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    """cross_entropy(input @ linear_weight.T + linear_bias, target), in float32 unless the inputs are float64.
+
+    Takes input (..., H), linear_weight (V, H), word ids `target` (...), linear_bias (V,) and the words'
+    weights `weight` (V,).
+    """
+    names = "input", "linear_weight", "linear_bias"
+    hidden, table, bias = _checks.projection(input, linear_weight, linear_bias, names)
+    _checks.expect("target", target, tuple(input.shape[:-1]), "input", input)
+    if target.dtype not in (torch.int64, torch.int32, torch.int16, torch.uint8):
+        raise _checks.ArgumentError(f"target must hold integer word ids, not {target.dtype}")
+    if reduction not in ("mean", "sum", "none"):
+        raise _checks.ArgumentError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
+    if not 0 <= label_smoothing <= 1:
+        raise _checks.ArgumentError(f"label_smoothing must lie between 0 and 1, not {label_smoothing}")
+
+    ids = checked_target(
+        target.reshape(-1).long(), table.shape[0], -100 if ignore_index is None else ignore_index
+    )
+    row_weight = (ids >= 0).to(wide(hidden.dtype))
+    if weight is not None:
+        _checks.expect("weight", weight, (table.shape[0],), "input", input)
+        if label_smoothing:
+            raise _checks.ArgumentError("weight and label_smoothing cannot be used together")
+        row_weight = row_weight * weight.detach()[ids].to(row_weight.dtype)
+
+    # The upstream gradient of a sum is one number, so its gradients can be made along with the loss.
+    early = reduction != "none" and torch.is_grad_enabled()
+    needs = [early and tensor is not None and tensor.requires_grad for tensor in (hidden, table, bias)]
+    loss = cross_entropy(hidden, table, bias, ids, row_weight, label_smoothing, reduction != "none", needs)[0]
+    if reduction == "none":
+        return loss.reshape(target.shape)
+    if reduction == "sum":
+        return loss
+    total = row_weight.sum()
+    # With nothing to average, torch's loss is NaN and its gradients are zero.
+    return loss / torch.where(total == 0, 1.0, total) + torch.where(total == 0, torch.nan, 0.0)
+
+
+def _checked_target(target: Tensor, words: int, ignore_index: int) -> Tensor:
+    ignored = target == ignore_index
+    valid = ignored | ((target >= 0) & (target < words))
+    if target.device.type != "cpu":
+        torch._assert_async(valid.all(), "a target lies outside the vocabulary")
+    elif not valid.all():
+        raise IndexError(f"target {target[~valid][0]} is out of bounds for a vocabulary of {words} words")
+    return torch.where(valid & ~ignored, target, -1).contiguous()
+
+
+def _cross_entropy(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    row_weight: Tensor,
+    smoothing: float,
+    summed: bool,
+    needs: Sequence[bool],
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The weighted losses or their sum, and the sum's wide gradients for (hidden, weight, bias)."""
+    if len(hidden) == 0:
+        empty = _empty_results(hidden, weight, bias, target, row_weight, smoothing, summed, needs)
+        return tuple(part.zero_() for part in empty)  # type: ignore[return-value]
+    back_end = kernels.sweeps(hidden)
+    losses, lse, gradients = back_end.cross_entropy(
+        hidden, weight, bias, target, row_weight, smoothing, needs
+    )
+    if smoothing:
+        mean_logit = (hidden * weight.mean(0, dtype=lse.dtype)).sum(1)
+        if bias is not None:
+            mean_logit += bias.mean(dtype=lse.dtype)
+        losses = torch.where(target >= 0, (1 - smoothing) * losses + smoothing * (lse - mean_logit), 0.0)
+    losses = losses * row_weight
+    return losses.sum() if summed else losses, *filled(gradients, losses)
+
+
+def _empty_results(*args: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    *inputs, _, row_weight, _, summed, needs = args
+    gradients = (
+        row_weight.new_empty(like.shape if need else 0) for like, need in zip(inputs, needs, strict=True)
+    )
+    return row_weight.new_empty(() if summed else row_weight.shape), *gradients
+
+
+def _scaled(gradient: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+    return kernels.scaled(gradient, factor, dtype)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.save_for_backward(*inputs[:5], *output[1:])
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+    ctx.smoothing, _, ctx.ready = inputs[5:]
+
+
+def _backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+    *inputs, target, row_weight, d_hidden, d_weight, d_bias = ctx.saved_tensors
+    needs = ctx.needs_input_grad[:3]
+    if grad is None:
+        gradients: Gradients = (None,) * 3
+    elif torch.is_grad_enabled():
+        upstream = (row_weight * grad).to(inputs[0].dtype)
+        gradients = through_formula(
+            lambda *tensors: reference.cross_entropy(*tensors, target, ctx.smoothing), inputs, needs, upstream
+        )
+    elif all(ready or not need for ready, need in zip(ctx.ready, needs, strict=True)):
+        parts = zip((d_hidden, d_weight, d_bias), inputs, needs, strict=True)
+        gradients = tuple(scaled(part, grad, like.dtype) if need else None for part, like, need in parts)
+    else:
+        gradients = asked(
+            cross_entropy(*inputs, target, row_weight * grad, ctx.smoothing, True, needs)[1:], needs
+        )
+    return *gradients, None, None, None, None, None
+
+
+checked_target = define(_checked_target, lambda target, *_: target.new_empty(target.shape))
+scaled = define(_scaled, lambda gradient, _, dtype: gradient.new_empty(gradient.shape, dtype=dtype))
+cross_entropy = define(_cross_entropy, _empty_results)
+differentiate(cross_entropy, _save, _backward)

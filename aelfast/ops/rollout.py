@@ -1,0 +1,171 @@
+"""The soft rollout (GRU, noise, approximate embedding, feedback) as one autograd node."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from aelfast import kernels
+from aelfast.kernels import reference
+from aelfast.kernels.interface import Cell, Gradients, Tables, Trace
+from aelfast.ops._registry import asked, define, differentiate, through_formula
+from aelfast.ops.approximate_embedding import soft_embed, soft_embed_backward
+from aelfast.ops.linear import linear
+
+_Nine = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]
+_Five = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
+
+
+def rollout(
+    first_input: Tensor,
+    state: Tensor,
+    cell: Cell,
+    tables: Tables,
+    noise: Tensor,
+    lengths: Tensor,
+    hard: bool,
+    end_id: int,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Embeddings (T, B, D), top words (T, B) and lengths (B,): see `Recurrences.rollout`.
+
+    The caller has checked shapes and dtypes, and T is at least 1. `hard` is straight-through.
+    """
+    if state.shape[0] and kernels.takes_rollout(
+        state.device, state.dtype, state.shape[1], first_input.shape[1]
+    ):
+        return fused_rollout(first_input, state, *cell, *tables, noise, lengths, hard, end_id)[:3]
+
+    def embed(hidden: Tensor, _: int) -> tuple[Tensor, Tensor]:
+        expected, _offset, top, _lse = soft_embed(hidden.to(state.dtype), *tables)
+        soft = expected.to(state.dtype)
+        return reference.straight_through(soft, tables.embedding, top) if hard else soft, top
+
+    return reference.rollout(first_input, state, cell, embed, noise, lengths, end_id)
+
+
+def _fused_rollout(
+    first_input: Tensor,
+    state: Tensor,
+    weight_ih: Tensor,
+    weight_hh: Tensor,
+    bias_ih: Tensor,
+    bias_hh: Tensor,
+    weight: Tensor,
+    embedding: Tensor,
+    bias: Tensor | None,
+    scale: float,
+    noise: Tensor,
+    lengths: Tensor,
+    hard: bool,
+    end_id: int,
+) -> _Nine:
+    cell, tables = Cell(weight_ih, weight_hh, bias_ih, bias_hh), Tables(weight, embedding, bias, scale)
+    return kernels.recurrences(state.device).rollout(
+        first_input, state, cell, tables, noise, lengths, hard, end_id
+    )
+
+
+def _empty_trace(first_input: Tensor, *args: Any) -> _Nine:
+    (steps, batch, hidden), width, new = args[-4].shape, first_input.shape[1], first_input.new_empty
+    return Trace(
+        outputs=new(steps, batch, width),
+        top=new(steps, batch, dtype=torch.int64),
+        lengths=new(batch, dtype=torch.int64),
+        states=new(steps, batch, hidden),
+        noisy=new(steps, batch, hidden),
+        gates=new(steps, batch, 4 * hidden),
+        expected=new(steps, batch, width, dtype=torch.float32),
+        offset=new(steps, batch, width, dtype=torch.float32),
+        lse=new(steps, batch, dtype=torch.float32),
+    )
+
+
+def _fused_rollout_backward(
+    trace: Sequence[Tensor],
+    state: Tensor,
+    cell: Sequence[Tensor],
+    weight: Tensor,
+    embedding: Tensor,
+    bias: Tensor | None,
+    scale: float,
+    grad: Tensor,
+) -> _Five:
+    tables = Tables(weight, embedding, bias, scale)
+    return kernels.recurrences(state.device).rollout_backward(Trace(*trace), state, Cell(*cell), tables, grad)
+
+
+def _empty_gradients(trace: Any, state: Tensor, *args: Any) -> _Five:
+    (steps, batch, width), new = args[-1].shape, state.new_empty
+    gates = steps, batch, 3 * state.shape[1]
+    return new(gates), new(gates), new(steps, batch, width), new(batch, width), new(state.shape)
+
+
+def _table_gradients(trace: Trace, tables: Tables, d_outputs: Tensor, needs: Sequence[bool]) -> Gradients:
+    """One sweep over all the steps' rows."""
+    parts = [trace.noisy, d_outputs, trace.expected, trace.offset, trace.top, trace.lse]
+    running = torch.arange(d_outputs.shape[0], device=d_outputs.device)[:, None] < trace.lengths
+    if d_outputs.device.type == "cpu" and not torch.compiler.is_compiling():
+        parts = [part[running] for part in parts]
+    else:  # Selecting rows would need a host sync. An infinite log-sum-exp gives the finished ones no mass.
+        parts = [part.flatten(0, 1) for part in (*parts[:-1], trace.lse.masked_fill(~running, torch.inf))]
+    hidden, grad, *soft = parts
+    return asked(soft_embed_backward(hidden, *tables, soft, grad, [False, *needs])[1:], needs)
+
+
+def _plain_gradients(ctx: Any, inputs: Sequence[Any], noise: Tensor, trace: Trace, grad: Tensor) -> Gradients:
+    def formula(first_input: Tensor, state: Tensor, *parameters: Any) -> Tensor:
+        weight, embedding, bias = parameters[4:]
+
+        def embed(hidden: Tensor, step: int) -> tuple[Tensor, Tensor]:
+            soft, top = (
+                reference.approximate_embedding(hidden, weight, embedding, bias, ctx.scale),
+                trace.top[step],
+            )
+            return reference.straight_through(soft, embedding, top) if ctx.hard else soft, top
+
+        return reference.rollout(first_input, state, Cell(*parameters[:4]), embed, noise, trace.lengths, -1)[
+            0
+        ]
+
+    return through_formula(formula, inputs, ctx.needs_input_grad[:9], grad)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: _Nine) -> None:
+    ctx.save_for_backward(*inputs[:9], inputs[10], *output)
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+    ctx.scale, ctx.hard = inputs[9], inputs[12]
+
+
+def _backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+    if grad is None:
+        return (None,) * 14
+    saved, needs = ctx.saved_tensors, ctx.needs_input_grad
+    (first_input, state), cell, trace = saved[:2], saved[2:6], Trace(*saved[10:])
+    if torch.is_grad_enabled():
+        return *_plain_gradients(ctx, saved[:9], saved[9], trace, grad), *(None,) * 5
+
+    tables = Tables(saved[6], saved[7], saved[8], ctx.scale)
+    projected, recurrent, d_outputs, d_first, d_state = fused_rollout_backward(
+        trace, state, cell, *tables, grad
+    )
+
+    def weight_gradient(d_gates: Tensor, first: Tensor, later: Tensor) -> Tensor:
+        return linear(d_gates.flatten(0, 1).T, torch.cat([first[None], later[:-1]]).flatten(0, 1).T)
+
+    return (
+        d_first,
+        d_state,
+        weight_gradient(projected, first_input, trace.outputs) if needs[2] else None,
+        weight_gradient(recurrent, state, trace.states) if needs[3] else None,
+        projected.sum((0, 1)) if needs[4] else None,
+        recurrent.sum((0, 1)) if needs[5] else None,
+        *(_table_gradients(trace, tables, d_outputs, needs[6:9]) if any(needs[6:9]) else (None,) * 3),
+        *(None,) * 5,
+    )
+
+
+fused_rollout = define(_fused_rollout, _empty_trace)
+fused_rollout_backward = define(_fused_rollout_backward, _empty_gradients)
+differentiate(fused_rollout, _save, _backward)

@@ -1,0 +1,153 @@
+"""A teacher-forced GRU over packed rows, with optional attention, as one autograd node."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from aelfast import kernels
+from aelfast.kernels import reference
+from aelfast.kernels.interface import Attention, Scan
+from aelfast.ops._checks import ArgumentError
+from aelfast.ops._registry import define, differentiate, through_formula
+from aelfast.ops.linear import linear
+
+_Five = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
+
+
+def scan(
+    projected: Tensor,
+    sizes: Tensor | int,
+    state: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    *,
+    reverse: bool = False,
+    attention: Attention | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Outputs (N, H), last states (B, H) and attention weights (N, S): see `Recurrences.scan`.
+
+    The caller has checked shapes and dtypes. `sizes` may be the number of steps, if all sequences run them all.
+    """
+    batch, width = state.shape
+    if bias is None:
+        bias = weight.new_zeros(weight.shape[0])
+    if batch == 0 or not kernels.takes_scan(state.device, state.dtype, width, weight.shape[0] - 3 * width):
+        steps = sizes.tolist() if isinstance(sizes, Tensor) else [batch] * sizes
+        return reference.scan(projected, steps, state, weight, bias, reverse, attention)
+    if not isinstance(sizes, Tensor):
+        sizes = torch.full((sizes,), batch, device="cpu")
+    keys, values, score, lengths, order = attention or (None,) * 5
+    outputs, last, weights, *_ = fused_scan(
+        projected, state, weight, bias, keys, values, score, lengths, order, sizes, reverse
+    )
+    return outputs, last, weights.to(outputs.dtype)
+
+
+def _attention(parts: Sequence[Any]) -> Attention | None:
+    return None if parts[0] is None else Attention(*parts)
+
+
+def _fused_scan(
+    projected: Tensor,
+    state: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    keys: Tensor | None,
+    values: Tensor | None,
+    score: Tensor | None,
+    lengths: Tensor | None,
+    order: Tensor | None,
+    sizes: Tensor,
+    reverse: bool,
+) -> _Five:
+    steps = sizes.tolist()
+    falling = steps == sorted(steps, reverse=True) and steps[0] == len(state) and steps[-1] > 0
+    if not falling or sum(steps) != len(projected) or sizes.dtype != torch.int64:
+        raise ArgumentError(
+            f"batch_sizes does not describe {len(state)} sequences of {len(projected)} steps in all"
+        )
+    attention = _attention((keys, values, score, lengths, order))
+    return kernels.recurrences(state.device).scan(projected, sizes, state, weight, bias, reverse, attention)
+
+
+def _empty_scan(
+    projected: Tensor, state: Tensor, weight: Tensor, bias: Tensor, keys: Tensor | None, *_: Any
+) -> _Five:
+    rows, width, new = projected.shape[0], state.shape[1], projected.new_empty
+    weights = new(rows, 0 if keys is None else keys.shape[1], dtype=torch.float32)
+    return new(rows, width), new(state.shape), weights, new(rows, width), new(rows, weight.shape[0] + width)
+
+
+def _fused_scan_backward(
+    saved: Sequence[Tensor],
+    upstream: Sequence[Tensor],
+    weight: Tensor,
+    attention: Sequence[Tensor],
+    sizes: Tensor,
+    reverse: bool,
+) -> _Five:
+    back_end = kernels.recurrences(weight.device)
+    record = Scan(upstream[0], upstream[1], *saved)  # The first two only lend their shapes.
+    return back_end.scan_backward(
+        record, sizes, weight, reverse, Attention(*attention) if attention else None, *upstream
+    )
+
+
+def _empty_gradients(saved: Any, upstream: Any, weight: Tensor, attention: Any, *_: Any) -> _Five:
+    (rows, width), batch, new = upstream[0].shape, upstream[1].shape[0], weight.new_empty
+    keys = new(attention[0].shape if attention else (batch, 0, 0))
+    score = new(batch, keys.shape[2], dtype=torch.float32)
+    return new(rows, 3 * width), new(rows, weight.shape[0]), new(batch, width), keys, score
+
+
+def _values_gradient(weights: Tensor, d_projected: Tensor, sizes: Tensor, order: Tensor) -> Tensor:
+    """Each sequence's attention weights (T, S) against its gates' gradient (T, 3H), by the memory's rows."""
+    sizes = sizes.to(order.device, non_blocking=True)
+    sequence = order.argsort()[:, None]
+    running = sequence < sizes
+    rows = (sizes.cumsum(0) - sizes + sequence) * running
+    padded = torch.where(running[..., None], weights[rows], 0.0).to(d_projected.dtype)
+    return padded.mT @ torch.where(running[..., None], d_projected[rows], 0.0)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: _Five) -> None:
+    ctx.save_for_backward(*inputs[:-1], *output[2:])
+    ctx.mark_non_differentiable(*output[3:])
+    ctx.set_materialize_grads(False)
+    ctx.reverse = inputs[-1]
+
+
+def _backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+    saved, needs = ctx.saved_tensors, ctx.needs_input_grad[:7]
+    state, weight, (lengths, order, sizes, weights, previous, _) = saved[1], saved[2], saved[7:]
+    pairs = zip(grads, (previous, state, weights), strict=False)
+    upstream = [torch.zeros_like(like) if grad is None else grad for grad, like in pairs]
+    if torch.is_grad_enabled():
+
+        def formula(projected: Tensor, state: Tensor, weight: Tensor, bias: Tensor, *memory: Tensor) -> Any:
+            attention = _attention((*memory, lengths, order))
+            results = reference.scan(projected, sizes.tolist(), state, weight, bias, ctx.reverse, attention)
+            return sum((result * grad).sum() for result, grad in zip(results, upstream, strict=True))
+
+        return *through_formula(formula, saved[:7], needs, None), None, None, None, None
+
+    attention = [] if order is None else saved[4:9]
+    found = fused_scan_backward(saved[10:], upstream, weight, attention, sizes, ctx.reverse)
+    d_projected, d_recurrent, d_state, d_keys, d_score = found
+    return (
+        d_projected,
+        d_state,
+        linear(d_recurrent.T, previous.T) if needs[2] else None,
+        d_recurrent.sum(0) if needs[3] else None,
+        d_keys if needs[4] else None,
+        _values_gradient(weights, d_projected, sizes, order) if needs[5] else None,
+        d_score.sum(0) if needs[6] else None,
+        *(None,) * 4,
+    )
+
+
+fused_scan = define(_fused_scan, _empty_scan)
+fused_scan_backward = define(_fused_scan_backward, _empty_gradients)
+differentiate(fused_scan, _save, _backward)
