@@ -1,0 +1,1 @@
+"""The NVIDIA back end: `sweeps` needs Triton, and `recurrences` the CUDA module too."""

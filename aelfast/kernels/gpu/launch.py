@@ -1,0 +1,153 @@
+"""How a sweep is launched: its tile sizes, its number of blocks, and the layout of what it streams."""
+
+from functools import cache, lru_cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from aelfast.kernels.gpu.matrices import padded, part_width, streamed_width
+
+# Up to this many rows a sweep waits on memory, so a float32 table is rounded as it is read, not beforehand.
+FEW_ROWS = 64
+
+
+class Card(NamedTuple):
+    capability: tuple[int, int]
+    processors: int
+    shared_bytes: int  # The most that one block may have.
+
+    @property
+    def hopper(self) -> bool:
+        return self.capability >= (9, 0)
+
+
+@cache
+def card(device: torch.device) -> Card:
+    found = torch.cuda.get_device_properties(device)
+    return Card((found.major, found.minor), found.multi_processor_count, found.shared_memory_per_block_optin)
+
+
+class Tiling(NamedTuple):
+    """A block keeps `held` rows (or words, for a table's gradient) and streams the others in tiles."""
+
+    held: int
+    tile: int
+    warps: int
+    stages: int
+    resident: bool = True  # The form of its blocks: see `matrices`.
+
+    @property
+    def options(self) -> dict[str, int]:
+        # STAGES is the outer loop's. Remote sums are read after they are written, so it must not run ahead.
+        outer = self.stages if self.resident else 1
+        return {
+            "RESIDENT": self.resident,
+            "STAGES": outer,
+            "num_warps": self.warps,
+            "num_stages": self.stages,
+        }
+
+
+class Load(NamedTuple):
+    """What a block carries."""
+
+    dtype: torch.dtype
+    held: tuple[int, ...]  # The widths of the matrices that it keeps.
+    streamed: tuple[tuple[int, torch.dtype], ...]  # The widths and stored dtypes of those that it streams.
+    summed: int  # The width of its running sums.
+
+
+# In order of preference. Triton keeps `stages` - 2 tiles in flight while it multiplies.
+_RESIDENT_TILINGS = [
+    Tiling(128, 64, 8, 3),
+    Tiling(128, 32, 8, 4),
+    Tiling(128, 32, 8, 3),
+    Tiling(64, 64, 4, 4),
+    Tiling(64, 32, 4, 4),
+    Tiling(64, 32, 4, 3),
+    Tiling(64, 16, 4, 4),
+    Tiling(64, 16, 4, 3),
+]
+
+
+def shared_bytes(tiling: Tiling, load: Load, hopper: bool) -> int:
+    """An upper bound on what Triton allocates, which it only checks at a launch."""
+    if not tiling.resident:
+        return (tiling.held + tiling.tile) * 128 * (tiling.stages + 2)
+    held = tiling.held * sum(2 * padded(width) for width in load.held)
+    # A buffer that Hopper's tensor cores are reading cannot be refilled yet; one to be rounded is copied.
+    buffers = tiling.stages if hopper else tiling.stages - 1
+    streamed = sum(
+        padded(width) * (2 * buffers if dtype == load.dtype else dtype.itemsize * (tiling.stages - 1) + 2)
+        for width, dtype in load.streamed
+    )
+    vectors = 16 * (tiling.stages - 1)
+    return max(held + tiling.tile * (streamed + vectors), tiling.held * part_width(load.summed, 0) * 4)
+
+
+def fits(tiling: Tiling, load: Load, gpu: Card) -> bool:
+    """Whether a resident block fits shared memory, and 255 registers a thread."""
+    tile_bytes = tiling.tile * sum(padded(width) * dtype.itemsize for width, dtype in load.streamed)
+    return (
+        shared_bytes(tiling, load, gpu.hopper) <= gpu.shared_bytes
+        and tile_bytes <= 256 * 32 * tiling.warps  # Every copy in flight has its address in registers.
+        and padded(load.summed) + 2 * tiling.tile * len(load.held) <= 384
+        and padded(load.summed) <= 304
+    )
+
+
+@cache
+def choose_tiling(load: Load, gpu: Card, few: bool) -> Tiling:
+    if load.dtype == torch.float32:
+        # Both halves of a split float32 operand are held, so tiles are smaller.
+        return Tiling(64, 64 if gpu.hopper and len(load.held) == 1 else 32, 4, 3, resident=False)
+    tilings = (tiling for tiling in _RESIDENT_TILINGS if tiling.held <= FEW_ROWS or not few)
+    remote = Tiling(64, 64, 4, 3, resident=False) if few else Tiling(128, 64, 8, 3, resident=False)
+    return next((tiling for tiling in tilings if fits(tiling, load, gpu)), remote)
+
+
+@lru_cache(maxsize=1024)
+def count_splits(held_blocks: int, tiles: int, processors: int) -> int:
+    """How many ways to split the streamed side so that the last wave of blocks leaves few processors idle."""
+    start_cost = 6  # A block's prologue and its records, in tiles.
+
+    def cost(splits: int) -> int:
+        return -(-held_blocks * splits // processors) * (-(-tiles // splits) + start_cost)
+
+    return min(range(1, min(tiles, max(1, 4 * processors // held_blocks)) + 1), key=cost)
+
+
+class Plan(NamedTuple):
+    tiling: Tiling
+    splits: int
+    blocks: int
+
+
+def plan(load: Load, device: torch.device, held: int, streamed: int) -> Plan:
+    return spread(choose_tiling(load, card(device), held <= FEW_ROWS), device, held, streamed)
+
+
+def spread(tiling: Tiling, device: torch.device, held: int, streamed: int) -> Plan:
+    held_blocks = -(-held // tiling.held)
+    # A resident block hides latency with its stages. Two small remote ones hide each other's.
+    at_once = card(device).processors * (1 if tiling.resident else 8 // tiling.warps)
+    splits = count_splits(held_blocks, -(-streamed // tiling.tile), at_once)
+    return Plan(tiling, splits, splits * held_blocks)
+
+
+def dense(tensor: Tensor) -> Tensor:
+    """Contiguous and aligned to 16 bytes. Triton would compile a slower kernel for anything else."""
+    tensor = tensor.contiguous()
+    return tensor.clone() if tensor.data_ptr() % 16 else tensor
+
+
+def streamable(matrix: Tensor, dtype: torch.dtype) -> Tensor:
+    """`matrix` as `dtype` with rows that can be copied asynchronously: itself if it can be, else a copy."""
+    count, width = matrix.shape
+    stride, step = matrix.stride()
+    aligned = matrix.data_ptr() % 16 == 0 and stride % 2 == 0 and width % 2 == 0
+    if matrix.dtype == dtype and step == 1 and aligned and width <= stride:
+        return matrix
+    allocate = matrix.new_empty if streamed_width(width) == width else matrix.new_zeros
+    return allocate((count, -(-width // 8) * 8), dtype=dtype)[:, :width].copy_(matrix)

@@ -1,0 +1,89 @@
+"""What every sweep shares: a block's part of the work, and a tile of logits. Logits are kept in base 2."""
+
+import math
+
+import triton
+import triton.language as tl
+
+from aelfast.kernels.gpu.matrices import add_product, inner, open_tile, padded
+
+LOG2_E = tl.constexpr(math.log2(math.e))
+LN_2 = tl.constexpr(math.log(2))
+# Where a running maximum starts. It is finite, so that words banned by -inf never give -inf - -inf.
+LOWEST = tl.constexpr(-3.4028234663852886e38)
+# A row's factors are scaled up to this before they are rounded to float16, or small ones would vanish.
+HALF_PEAK = tl.constexpr(16384.0)
+# Vectors that are streamed beside the tiles are padded to a multiple of this.
+MAX_TILE = tl.constexpr(128)
+
+
+@triton.constexpr_function
+def record_size(width):
+    """A block leaves a record of floats for each row: its sums, then a sector of statistics."""
+    return padded(width) + 8
+
+
+@triton.jit
+def share(rows, words, ROWS: tl.constexpr, WORDS: tl.constexpr):
+    """This block's first row, its split of the vocabulary, and that split's first tile and tile count.
+
+    The blocks divide the work here, not on the host, so that `rows` may come from device memory. Neighbours
+    take the same split, and share its reads in L2. A block that is left over gets no tile and no row.
+    """
+    row_blocks = tl.maximum(tl.cdiv(rows, ROWS), 1)
+    splits = tl.num_programs(0) // row_blocks
+    split = tl.program_id(0) // row_blocks
+    tiles = tl.cdiv(words, WORDS)
+    each, extra = tiles // splits, tiles % splits
+    first_row = tl.where(split < splits, tl.program_id(0) % row_blocks * ROWS, rows)
+    count = tl.where(first_row < rows, each + (split < extra).to(tl.int32), 0)
+    return first_row, split, split * each + tl.minimum(split, extra), count
+
+
+@triton.jit
+def row_ids(order, slots, live):
+    """The rows in `slots`: through the list `order`, if there is one."""
+    if order is not None:
+        slots = tl.load(order + slots, mask=live, other=0)
+    return slots.to(tl.int64)
+
+
+@triton.jit(do_not_specialize=["stride", "words"])
+def prepare_bias(bias, stride, biases, words, scale, DTYPE: tl.constexpr):
+    """Fill `biases` with scaled biases in base 2, and with -inf from the last word to the end of its tile.
+
+    The sweeps then read them ahead and unmasked, which takes a quarter of the instructions off their loops.
+    """
+    ids = tl.program_id(0) * MAX_TILE + tl.arange(0, MAX_TILE)
+    values = 0.0
+    if bias is not None:
+        values = tl.load(bias + ids.to(tl.int64) * stride, mask=ids < words).to(DTYPE).to(tl.float32)
+    tl.store(biases + ids, tl.where(ids < words, values * (scale * LOG2_E), float("-inf")))
+
+
+@triton.jit
+def logit_tile(
+    states, weight, biases, tile, words, scale, dtype,
+    WORDS: tl.constexpr, H: tl.constexpr, STRIDE: tl.constexpr, RESIDENT: tl.constexpr,
+):  # fmt: skip
+    """One step of a sweep: the words' ids (WORDS,), their block of weights, and logits (rows, WORDS)."""
+    ids = tile * WORDS + tl.arange(0, WORDS)
+    weights = open_tile(weight, tile * WORDS, words, dtype, WORDS, H, STRIDE, RESIDENT)
+    return ids, weights, inner(states, weights) * (scale * LOG2_E) + tl.load(biases + ids)[None, :]
+
+
+@triton.jit
+def first_unit(SIZE: tl.constexpr, dtype):
+    return tl.full((SIZE,), 1e-36 if dtype == tl.float16 else 1.0, tl.float32)
+
+
+@triton.jit
+def add_gradients(sums, unit, factors, block, dtype):
+    """sums + factors @ block, for factors of any magnitude. A row of `sums` is in multiples of its `unit`."""
+    if dtype == tl.float16:
+        grown = tl.maximum(unit, tl.max(tl.abs(factors), 1) * (1 / HALF_PEAK))
+        shrink = tl.where(grown == unit, 1.0, unit / grown)
+        sums, unit = add_product(sums, shrink, factors * (1 / grown)[:, None], block), grown
+    else:
+        sums = add_product(sums, None, factors, block)
+    return sums, unit
