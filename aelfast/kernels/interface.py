@@ -105,6 +105,14 @@ class Scan(NamedTuple):
     previous: Tensor  # (N, H): the state that entered each step
     gates: Tensor  # (N, 4H + A): reset, update, candidate, the candidate's recurrent term; the query
 
+    @classmethod
+    def empty(cls, projected: Tensor, state: Tensor, weight: Tensor, keys: Tensor | None) -> "Scan":
+        rows, width, new = projected.shape[0], state.shape[1], projected.new_empty
+        weights = new(rows, 0 if keys is None else keys.shape[1], dtype=torch.float32)
+        return cls(
+            new(rows, width), new(state.shape), weights, new(rows, width), new(rows, weight.shape[0] + width)
+        )
+
 
 class ScanGradients(NamedTuple):
     projected: Tensor  # (N, 3H)
@@ -112,6 +120,13 @@ class ScanGradients(NamedTuple):
     state: Tensor  # (B, H)
     keys: Tensor  # (B, S, A); (B, 0, 0) without attention
     score: Tensor  # (B, A) float32, to be summed over B
+
+    @classmethod
+    def empty(cls, outputs: Tensor, last: Tensor, weight: Tensor, keys: Tensor | None) -> "ScanGradients":
+        (rows, width), batch, new = outputs.shape, last.shape[0], weight.new_empty
+        d_keys = new((batch, 0, 0) if keys is None else keys.shape)
+        d_score = new(batch, d_keys.shape[2], dtype=torch.float32)
+        return cls(new(rows, 3 * width), new(rows, weight.shape[0]), new(batch, width), d_keys, d_score)
 
 
 class Cell(NamedTuple):
@@ -136,6 +151,21 @@ class Trace(NamedTuple):
     offset: Tensor  # (T, B, D) float32
     lse: Tensor  # (T, B) float32
 
+    @classmethod
+    def empty(cls, first_input: Tensor, noise: Tensor) -> "Trace":
+        (steps, batch, hidden), width, new = noise.shape, first_input.shape[1], first_input.new_empty
+        return cls(
+            outputs=new(steps, batch, width),
+            top=new(steps, batch, dtype=torch.int64),
+            lengths=new(batch, dtype=torch.int64),
+            states=new(steps, batch, hidden),
+            noisy=new(steps, batch, hidden),
+            gates=new(steps, batch, 4 * hidden),
+            expected=new(steps, batch, width, dtype=torch.float32),
+            offset=new(steps, batch, width, dtype=torch.float32),
+            lse=new(steps, batch, dtype=torch.float32),
+        )
+
 
 class TraceGradients(NamedTuple):
     """Zero in the steps that a row did not run. The op makes the parameters' gradients from these."""
@@ -145,6 +175,12 @@ class TraceGradients(NamedTuple):
     outputs: Tensor  # (T, B, D): the upstream gradient plus what the next step fed back
     first_input: Tensor  # (B, D)
     state: Tensor  # (B, H)
+
+    @classmethod
+    def empty(cls, state: Tensor, grad: Tensor) -> "TraceGradients":
+        (steps, batch, width), new = grad.shape, state.new_empty
+        gates = steps, batch, 3 * state.shape[1]
+        return cls(new(gates), new(gates), new(steps, batch, width), new(batch, width), new(state.shape))
 
 
 class Recurrences(Protocol):

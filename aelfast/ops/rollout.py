@@ -8,7 +8,7 @@ from torch import Tensor
 
 from aelfast import kernels
 from aelfast.kernels import reference
-from aelfast.kernels.interface import Cell, Gradients, Tables, Trace
+from aelfast.kernels.interface import Cell, Gradients, Tables, Trace, TraceGradients
 from aelfast.ops._registry import asked, define, differentiate, through_formula
 from aelfast.ops.approximate_embedding import soft_embed, soft_embed_backward
 from aelfast.ops.linear import linear
@@ -67,18 +67,7 @@ def _fused_rollout(
 
 
 def _empty_trace(first_input: Tensor, *args: Any) -> _Nine:
-    (steps, batch, hidden), width, new = args[-4].shape, first_input.shape[1], first_input.new_empty
-    return Trace(
-        outputs=new(steps, batch, width),
-        top=new(steps, batch, dtype=torch.int64),
-        lengths=new(batch, dtype=torch.int64),
-        states=new(steps, batch, hidden),
-        noisy=new(steps, batch, hidden),
-        gates=new(steps, batch, 4 * hidden),
-        expected=new(steps, batch, width, dtype=torch.float32),
-        offset=new(steps, batch, width, dtype=torch.float32),
-        lse=new(steps, batch, dtype=torch.float32),
-    )
+    return Trace.empty(first_input, args[-4])
 
 
 def _fused_rollout_backward(
@@ -96,9 +85,7 @@ def _fused_rollout_backward(
 
 
 def _empty_gradients(trace: Any, state: Tensor, *args: Any) -> _Five:
-    (steps, batch, width), new = args[-1].shape, state.new_empty
-    gates = steps, batch, 3 * state.shape[1]
-    return new(gates), new(gates), new(steps, batch, width), new(batch, width), new(state.shape)
+    return TraceGradients.empty(state, args[-1])
 
 
 def _table_gradients(trace: Trace, tables: Tables, d_outputs: Tensor, needs: Sequence[bool]) -> Gradients:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from aelfast import kernels
 from aelfast.kernels import reference
-from aelfast.kernels.interface import Attention, Scan
+from aelfast.kernels.interface import Attention, Scan, ScanGradients
 from aelfast.ops._checks import ArgumentError
 from aelfast.ops._registry import define, differentiate, through_formula
 from aelfast.ops.linear import linear
@@ -75,9 +75,7 @@ def _fused_scan(
 def _empty_scan(
     projected: Tensor, state: Tensor, weight: Tensor, bias: Tensor, keys: Tensor | None, *_: Any
 ) -> _Five:
-    rows, width, new = projected.shape[0], state.shape[1], projected.new_empty
-    weights = new(rows, 0 if keys is None else keys.shape[1], dtype=torch.float32)
-    return new(rows, width), new(state.shape), weights, new(rows, width), new(rows, weight.shape[0] + width)
+    return Scan.empty(projected, state, weight, keys)
 
 
 def _fused_scan_backward(
@@ -96,10 +94,7 @@ def _fused_scan_backward(
 
 
 def _empty_gradients(saved: Any, upstream: Any, weight: Tensor, attention: Any, *_: Any) -> _Five:
-    (rows, width), batch, new = upstream[0].shape, upstream[1].shape[0], weight.new_empty
-    keys = new(attention[0].shape if attention else (batch, 0, 0))
-    score = new(batch, keys.shape[2], dtype=torch.float32)
-    return new(rows, 3 * width), new(rows, weight.shape[0]), new(batch, width), keys, score
+    return ScanGradients.empty(upstream[0], upstream[1], weight, attention[0] if attention else None)
 
 
 def _values_gradient(weights: Tensor, d_projected: Tensor, sizes: Tensor, order: Tensor) -> Tensor:

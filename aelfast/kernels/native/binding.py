@@ -1,0 +1,78 @@
+"""Chooses the instruction set (AELFAST_ISA overrides it), and describes tensors to the C++ module."""
+
+import os
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from aelfast.kernels.interface import Tables
+
+# Imported after torch, so that it shares torch's OpenMP threads.
+module = import_module("aelfast._cpu")
+
+_DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int64: 3, torch.float64: 3}
+
+Matrix = tuple[int, int, int, int, int, Tensor] | None
+
+
+def instruction_sets() -> list[str]:
+    """Those that run here, from the slowest to the fastest."""
+    return list(module.SETS)
+
+
+def instruction_set() -> str:
+    name = os.environ.get("AELFAST_ISA") or next(reversed(module.SETS))
+    if name not in module.SETS:
+        raise ValueError(f"AELFAST_ISA is {name!r}, but this machine and build have {', '.join(module.SETS)}")
+    return name
+
+
+def multiplies_bf16() -> bool:
+    return instruction_set() in ("avx512_bf16", "amx")
+
+
+def threads() -> int:
+    return torch.get_num_threads() if module.THREADED else 1
+
+
+def run(kernel: str, dtype: torch.dtype, *arguments: Any) -> None:
+    """Call a kernel of csrc/cpu/api.h, with its structs written out field by field."""
+    getattr(module.SETS[instruction_set()][dtype == torch.bfloat16], kernel)(threads(), *arguments)
+
+
+def matrix(tensor: Tensor | None) -> Matrix:
+    """The last dimension as columns and the others as rows; a vector is one column. Copies only if it must."""
+    if tensor is None:
+        return None
+    if tensor.dim() == 1:
+        return tensor.data_ptr(), _DTYPES[tensor.dtype], tensor.shape[0], 1, tensor.stride(0), tensor
+    if tensor.dim() == 2 and tensor.stride(1) == 1:
+        return (
+            tensor.data_ptr(),
+            _DTYPES[tensor.dtype],
+            tensor.shape[0],
+            tensor.shape[1],
+            tensor.stride(0),
+            tensor,
+        )
+    tensor, cols = tensor.contiguous(), tensor.shape[-1]
+    return tensor.data_ptr(), _DTYPES[tensor.dtype], tensor.shape[:-1].numel(), cols, cols, tensor
+
+
+def row(tensor: Tensor | None) -> Matrix:
+    """All of `tensor` as one row."""
+    if tensor is None:
+        return None
+    tensor = tensor.contiguous()
+    return tensor.data_ptr(), _DTYPES[tensor.dtype], 1, tensor.numel(), tensor.numel(), tensor
+
+
+def column(tensor: Tensor) -> Matrix:
+    """All of a contiguous `tensor` as one column."""
+    return tensor.data_ptr(), _DTYPES[tensor.dtype], tensor.numel(), 1, 1, tensor
+
+
+def table_fields(tables: Tables) -> tuple[Any, ...]:
+    return matrix(tables.weight), row(tables.bias), tables.scale, matrix(tables.embedding)

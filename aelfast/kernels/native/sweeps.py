@@ -1,0 +1,106 @@
+"""The `Sweeps` on the C++ kernels."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from aelfast.kernels.interface import Gradients, Soft, Tables
+from aelfast.kernels.native.binding import matrix, row, run, table_fields, threads
+
+# Each thread sums a gradient of `hidden` over its own words. This bounds the floats in all those sums.
+_PARTIAL_SUMS = 1 << 25
+
+
+def soft_embed(hidden: Tensor, tables: Tables) -> Soft:
+    rows = hidden.shape[0]
+    expected = hidden.new_empty(rows, tables.embedding.shape[1], dtype=torch.float32)
+    soft = Soft(
+        expected,
+        torch.empty_like(expected),
+        hidden.new_empty(rows, dtype=torch.int64),
+        expected.new_empty(rows),
+    )
+    run("soft_embed", hidden.dtype, matrix(hidden), *table_fields(tables), *map(matrix, soft))
+    return soft
+
+
+def soft_embed_backward(
+    hidden: Tensor, tables: Tables, soft: Soft, grad: Tensor, needs: Sequence[bool]
+) -> Gradients:
+    most = max(1, _PARTIAL_SUMS // (threads() * hidden.shape[1]))
+    if needs[0] and hidden.shape[0] > most:
+        blocks = zip(*(tensor.split(most) for tensor in (hidden, grad, *soft)), strict=True)
+        parts = [
+            _backward(some, tables, Soft(*rest), upstream, (True, False, False, False))
+            for some, upstream, *rest in blocks
+        ]
+        of_tables = (
+            _backward(hidden, tables, soft, grad, (False, *needs[1:]))[1:] if any(needs[1:]) else (None,) * 3
+        )
+        return torch.cat([part[0] for part in parts if part[0] is not None]), *of_tables
+    return _backward(hidden, tables, soft, grad, needs)
+
+
+def _backward(hidden: Tensor, tables: Tables, soft: Soft, grad: Tensor, needs: Sequence[bool]) -> Gradients:
+    d_hidden, d_weight, d_embedding, d_bias = gradients = tuple(
+        like.new_empty(like.shape) if need and like is not None else None
+        for like, need in zip((hidden, *tables[:3]), needs, strict=True)
+    )
+    inputs = matrix(hidden), *table_fields(tables), *map(matrix, soft), matrix(grad)
+    run(
+        "soft_embed_backward",
+        hidden.dtype,
+        *inputs,
+        matrix(d_hidden),
+        matrix(d_weight),
+        row(d_bias),
+        matrix(d_embedding),
+    )
+    return gradients
+
+
+def cross_entropy(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    row_weight: Tensor,
+    smoothing: float,
+    needs: Sequence[bool],
+) -> tuple[Tensor, Tensor, Gradients]:
+    losses, lse = row_weight.new_zeros(hidden.shape[0]), row_weight.new_zeros(hidden.shape[0])
+    d_hidden = losses.new_zeros(hidden.shape) if needs[0] else None
+    d_weight = losses.new_empty(weight.shape) if needs[1] else None
+    d_bias = losses.new_empty(weight.shape[0]) if needs[2] else None
+    inputs = matrix(hidden), matrix(weight), row(bias), 1.0, matrix(target), matrix(row_weight), smoothing
+    outputs = matrix(losses), matrix(lse), matrix(d_hidden), matrix(d_weight), row(d_bias)
+    run("cross_entropy", hidden.dtype, *inputs, *outputs)
+    return losses, lse, (d_hidden, d_weight, d_bias)
+
+
+def _choices(hidden: Tensor, *shape: int) -> tuple[Tensor, Tensor]:
+    return hidden.new_empty(shape, dtype=torch.float32), hidden.new_empty(shape, dtype=torch.int64)
+
+
+def topk(hidden: Tensor, weight: Tensor, bias: Tensor | None, k: int) -> tuple[Tensor, Tensor]:
+    chosen = _choices(hidden, hidden.shape[0], k)
+    run("topk", hidden.dtype, matrix(hidden), matrix(weight), row(bias), 1.0, *map(matrix, chosen))
+    return chosen
+
+
+def sample(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, scale: float, uniform: Tensor
+) -> tuple[Tensor, Tensor]:
+    chosen = _choices(hidden, hidden.shape[0])
+    run(
+        "sample",
+        hidden.dtype,
+        matrix(hidden),
+        matrix(weight),
+        row(bias),
+        scale,
+        matrix(uniform),
+        *map(matrix, chosen),
+    )
+    return chosen

@@ -1,0 +1,120 @@
+// What the Python module and the per-instruction-set kernels share. The arguments' meanings are those of
+// aelfast/kernels/interface.py. No function here may be emitted out of line: the linker could then keep a copy
+// that was compiled for an instruction set that the processor lacks.
+#pragma once
+
+#include <stdint.h>
+
+#include "../gru_cell.h"
+
+namespace aelfast {
+
+using Index = int64_t;
+
+enum class DType { f32, bf16, f16, eight_bytes };
+
+AELFAST_INLINE Index size_of(DType dtype) {
+  return dtype == DType::f32 ? 4 : dtype == DType::eight_bytes ? 8 : 2;
+}
+
+// Rows of adjacent elements. A vector is one row, or one column if it has an entry per row of something else.
+struct Matrix {
+  char* data = nullptr;
+  DType dtype = DType::f32;
+  Index rows = 0, cols = 0, stride = 0;
+  const Index* picked = nullptr;  // If set, row r lies at picked[r].
+
+  AELFAST_INLINE explicit operator bool() const { return data != nullptr; }
+  AELFAST_INLINE char* address(Index row) const {
+    return data + (picked ? picked[row] : row) * stride * size_of(dtype);
+  }
+  template <class T>
+  AELFAST_INLINE T& at(Index row, Index col = 0) const {
+    return reinterpret_cast<T*>(address(row))[col];
+  }
+  AELFAST_INLINE Matrix slice(Index first, Index count) const {
+    if (picked) return {data, dtype, count, cols, stride, picked + first};
+    return {data ? address(first) : nullptr, dtype, count, cols, stride};
+  }
+  AELFAST_INLINE Matrix columns(Index first, Index count) const {
+    return {data + first * size_of(dtype), dtype, rows, count, stride, picked};
+  }
+  AELFAST_INLINE Matrix pick(const Index* which, Index count) const {
+    return {data, dtype, count, cols, stride, which};
+  }
+};
+
+struct Projection {
+  Matrix weight, bias;
+  float scale;
+};
+
+struct Tables {
+  Projection projection;
+  Matrix embedding;
+};
+
+struct Soft {
+  Matrix expected, offset, top, lse;
+};
+
+// An absent matrix is a gradient that nobody asked for.
+struct Gradients {
+  Matrix hidden, weight, bias;
+};
+
+struct Attention {
+  Matrix keys, values, score, lengths, order;  // keys and values have B × S rows.
+};
+
+struct Scan {
+  Matrix outputs, last, weights, previous, gates;
+};
+
+struct ScanGradients {
+  Matrix projected, recurrent, state, keys, score;  // keys is float32, and starts as zeros, as does score.
+};
+
+struct Cell {
+  Matrix weight_ih, weight_hh, bias_ih, bias_hh;
+};
+
+// T × B rows, which start as zeros. lengths starts as each row's limit.
+struct Trace {
+  Matrix outputs, top, lengths, states, noisy, gates, expected, offset, lse;
+};
+
+struct TraceGradients {
+  Matrix projected, recurrent, outputs, first_input, state;
+};
+
+// One instruction set's kernels for one compute dtype.
+struct Kernels {
+  void (*soft_embed)(int threads, Matrix hidden, Tables, Soft);
+  void (*soft_embed_backward)(int threads, Matrix hidden, Tables, Soft, Matrix grad, Gradients, Matrix d_embedding);
+  void (*cross_entropy)(int threads, Matrix hidden, Projection, Matrix target, Matrix row_weight, float smoothing,
+                        Matrix loss, Matrix lse, Gradients);
+  void (*topk)(int threads, Matrix hidden, Projection, Matrix log_probs, Matrix ids);
+  void (*sample)(int threads, Matrix hidden, Projection, Matrix uniform, Matrix log_probs, Matrix ids);
+  void (*scan)(int threads, Matrix projected, Matrix sizes, Matrix state, Matrix weight, Matrix bias, bool reverse,
+               Attention, Scan);
+  // `upstream` holds the gradients of outputs, last and weights.
+  void (*scan_backward)(int threads, Scan, Matrix sizes, Matrix weight, bool reverse, Attention, Scan upstream,
+                        ScanGradients);
+  void (*rollout)(int threads, Matrix first_input, Matrix state, Cell, Tables, Matrix noise, bool straight_through,
+                  Index end_id, Trace);
+  void (*rollout_backward)(int threads, Trace, Matrix state, Cell, Tables, Matrix grad, TraceGradients);
+  // out = input @ weight.T + bias. A flipped operand is passed as its transpose.
+  void (*linear)(int threads, Matrix input, bool input_flipped, Matrix weight, bool weight_flipped, Matrix bias,
+                 Matrix out);
+  void (*scaled)(int threads, Matrix from, float factor, Matrix to);
+};
+
+struct InstructionSet {
+  Kernels widened;  // Multiplies in float32, whatever it reads.
+  Kernels bf16;     // The same, unless the set has a bfloat16 dot product.
+};
+
+[[noreturn]] void out_of_memory();
+
+}  // namespace aelfast

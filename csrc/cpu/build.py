@@ -1,0 +1,88 @@
+"""Builds aelfast._cpu with ninja: the kernels once for each instruction set that the compiler knows."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+from collections.abc import Sequence
+from pathlib import Path
+
+import ninja
+
+HERE = Path(__file__).resolve().parent
+
+_AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+_AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+_BF16 = [*_AVX512, "-mavx512bf16"]
+# Each set's flags, and a statement that the compiler and its assembler must accept.
+SETS = {
+    "portable": ([], ""),
+    "avx2": (_AVX2, '__builtin_cpu_supports("avx2");'),
+    "avx512": (_AVX512, '__builtin_cpu_supports("avx512vl");'),
+    "avx512_bf16": (_BF16, '__builtin_cpu_supports("avx512bf16");'),
+    "amx": ([*_BF16, "-DAELFAST_AMX"], '__builtin_cpu_supports("avx512bf16"); asm volatile("tilerelease");'),
+}
+FLAGS = [
+    "-std=c++17",
+    "-fPIC",
+    "-fvisibility=hidden",
+    "-fno-strict-aliasing",
+    "-ffp-contract=fast",
+    "-fno-math-errno",
+]
+
+
+def default_compiler() -> list[str]:
+    return shlex.split(os.environ.get("CXX", "c++"))
+
+
+def can_build() -> bool:
+    return (
+        bool(shutil.which(default_compiler()[0])) and Path(sysconfig.get_path("include"), "Python.h").exists()
+    )
+
+
+def accepts(compiler: Sequence[str], flags: Sequence[str], statement: str, folder: Path) -> bool:
+    probe = folder / "probe.cpp"
+    probe.write_text(f"int main() {{ {statement} }}\n")
+    command = [*compiler, *flags, str(probe), "-o", str(folder / "probe")]
+    return subprocess.run(command, capture_output=True).returncode == 0
+
+
+def build(output: Path, includes: Sequence[str], folder: Path, extra: Sequence[str] = ("-O3",)) -> None:
+    """Write the module to `output`, with intermediate files in `folder`. `extra` flags reach every command."""
+    compiler = default_compiler()
+    sets = {
+        name: flags
+        for name, (flags, statement) in SETS.items()
+        if accepts(compiler, flags, statement, folder)
+    }
+    openmp = ["-fopenmp"] if accepts(compiler, ["-fopenmp"], "\n#pragma omp parallel\n;", folder) else []
+    common = [*compiler, *FLAGS, *openmp, *extra, *shlex.split(os.environ.get("CXXFLAGS", ""))]
+    # The sweeps do not pass through the bindings, so those are built for a short compilation.
+    bindings = ["-O1", *(f"-I{path}" for path in includes), *(f"-DAELFAST_HAS_{name}" for name in sets)]
+    units = {"module": ("module.cpp", bindings)}
+    units |= {name: ("kernels.cpp", [*flags, f"-DAELFAST_SET={name}"]) for name, flags in sets.items()}
+    linking = ["-shared", *(["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else [])]
+    built = "_cpu" + sysconfig.get_config_var("EXT_SUFFIX")
+
+    with (folder / "build.ninja").open("w") as file:
+        writer = ninja.Writer(file)
+        command = ninja.escape(shlex.join(common))
+        writer.rule(
+            "compile", f"{command} $flags -MMD -MF $out.d -c $in -o $out", depfile="$out.d", deps="gcc"
+        )
+        writer.rule("link", f"{command} {shlex.join(linking)} $in -o $out")
+        for name, (source, flags) in units.items():
+            writer.build(
+                f"{name}.o",
+                "compile",
+                str(HERE / source),
+                variables={"flags": ninja.escape(shlex.join(flags))},
+            )
+        writer.build(built, "link", [f"{name}.o" for name in units])
+    subprocess.run([shutil.which("ninja") or Path(ninja.BIN_DIR, "ninja"), "-C", folder], check=True)
+    output.unlink(missing_ok=True)  # A running process may have the old file mapped.
+    shutil.copy(folder / built, output)

@@ -1,0 +1,138 @@
+// The one matmul, on operands that are already packed and near the core.
+#pragma once
+
+#include "pack.h"
+
+namespace aelfast {
+namespace {
+
+// Memory that will be needed soon. A matmul fetches it a little at a time, behind its arithmetic.
+class Ahead {
+ public:
+  void want(const void* data, Index bytes) {
+    if (!data || bytes <= 0) return;
+    spans_[added_++ % kSpans] = {(Index)data, bytes};
+    next_ = larger(next_, added_ - kSpans);
+  }
+
+  void want(const Matrix& m) {
+    if (!m.picked && m.stride <= 2 * m.cols) want(m.data, m.rows * m.stride * size_of(m.dtype));
+  }
+
+  Index pending() const {
+    Index bytes = 0;
+    for (Index i = next_; i < added_; ++i) bytes += spans_[i % kSpans].count;
+    return bytes;
+  }
+
+  // The address of the next `bytes`, or 0 if nothing is pending.
+  Index take(Index bytes) {
+    if (next_ == added_) return 0;
+    Range& span = spans_[next_ % kSpans];
+    const Index address = span.first;
+    span = {span.first + bytes, span.count - bytes};
+    next_ += span.count <= 0;
+    return address;
+  }
+
+ private:
+  static constexpr int kSpans = 4;
+  Range spans_[kSpans];
+  Index next_ = 0, added_ = 0;
+};
+
+AELFAST_INLINE void fetch(Index address) { __builtin_prefetch((const void*)address, 0, 2); }
+
+// Where a product goes: float32 rows of whole vectors.
+struct Product {
+  float* data;
+  Index stride;
+  bool accumulate;                  // The product is summed from zero and then added, which rounds less.
+  const float* row_bias = nullptr;  // A number added to each row, when not accumulating.
+
+  AELFAST_INLINE Product from(Index row, Index col) const {
+    return {data + row * stride + col, stride, accumulate, row_bias ? row_bias + row : nullptr};
+  }
+  AELFAST_INLINE void put(Index row, Index col, Vec value) const {
+    float* const to = data + row * stride + col;
+    store(to, accumulate ? value + load(to) : row_bias ? value + row_bias[row] : value);
+  }
+};
+
+inline Product into(const Matrix& m, bool accumulate = false) { return {(float*)m.data, m.stride, accumulate}; }
+
+template <class E, int Rows, int Vectors>
+AELFAST_INLINE void register_tile(const Left a, const Right b, const Product c, Ahead& ahead, Index pace) {
+  Index wanted = ahead.take(pace * b.depth);
+  if (!wanted) wanted = (Index)b.data, pace = 0;
+  Vec total[Rows][Vectors] = {};
+  const float *left = a.data, *right = b.data;
+  for (Index k = b.depth; k; --k, left += a.depth_step, right += b.stride, wanted += pace) {
+    fetch(wanted);
+    Vec lanes[Vectors];
+#pragma GCC unroll 4
+    for (int v = 0; v < Vectors; ++v) lanes[v] = load(right + v * kLanes);
+#pragma GCC unroll 12
+    for (int r = 0; r < Rows; ++r)
+#pragma GCC unroll 4
+      for (int v = 0; v < Vectors; ++v) total[r][v] = E::dot(total[r][v], left + r * a.row_step, lanes[v]);
+  }
+#pragma GCC unroll 12
+  for (int r = 0; r < Rows; ++r)
+#pragma GCC unroll 4
+    for (int v = 0; v < Vectors; ++v) c.put(r, v * kLanes, total[r][v]);
+}
+
+template <class E, int Rows, int Vectors>
+__attribute__((noinline)) void panel(Index rows, Left a, const Right& b, Product c, Ahead& ahead, Index pace) {
+  for (; rows >= Rows; rows -= Rows, a.data += Rows * a.row_step, c = c.from(Rows, 0))
+    register_tile<E, Rows, Vectors>(a, b, c, ahead, pace);
+  if constexpr (Rows > 1)
+    if (rows) panel<E, Rows == 6 ? 4 : Rows / 2, Vectors>(rows, a, b, c, ahead, pace);
+}
+
+// c (rows, b.cols) = a @ b. An element's bits depend on its own row and column alone.
+template <class E>
+void matmul(Index rows, const Left& a, const Right& b, const Product& c, Ahead& ahead) {
+  const Index vectors = chunks(b.cols, kLanes), panels = chunks(b.cols, kPanel);
+  const Index pace = smaller(64, chunks(ahead.pending(), larger(1, chunks(rows, 8) * panels * b.depth)));
+  for (Index p = 0; p < panels; ++p) {
+    const Range mine = share(vectors, p, panels);
+    const Right lanes = b.columns(mine.first * kLanes, mine.count * kLanes);
+    const Product to = c.from(0, mine.first * kLanes);
+    if (mine.count == 1) {
+      panel<E, 8, 1>(rows, a, lanes, to, ahead, pace);
+    } else if constexpr (kRegisters == 16) {
+      panel<E, 6, 2>(rows, a, lanes, to, ahead, pace);
+    } else {
+      (mine.count == 4 ? panel<E, 6, 4> : mine.count == 3 ? panel<E, 8, 3> : panel<E, 8, 2>)(rows, a, lanes, to, ahead, pace);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace aelfast
+
+#ifdef AELFAST_AMX
+#include "amx.h"
+#endif
+
+namespace aelfast {
+namespace {
+
+// The same against words `depth` of some panels, whose first lands in column 0 of `c`.
+template <class E>
+void matmul(Index rows, const Left& a, const Panels<E>& b, Range depth, Range panels, const Product& c, Ahead& ahead) {
+  for (Index p = 0; p < panels.count; ++p)
+    matmul<E>(rows, a, b[panels.first + p].rows(depth.first, depth.count), c.from(0, p * kPanel), ahead);
+}
+
+// c = x @ b, with `scratch` of left_size for `x`.
+template <class E>
+void matmul(const Matrix& x, const Panels<E>& b, const Product& c, float* scratch) {
+  Ahead nothing;
+  matmul<E>(x.rows, as_left<E>(x, scratch), b, {0, b.depth}, {0, b.count}, c, nothing);
+}
+
+}  // namespace
+}  // namespace aelfast

@@ -1,0 +1,140 @@
+// The module aelfast._cpu: finds the instruction sets that run here, and hands pointers to their kernels.
+#include <pybind11/pybind11.h>
+
+#include <new>
+#include <tuple>
+
+#include "api.h"
+
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+#ifdef __linux__
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
+
+namespace py = pybind11;
+
+namespace aelfast {
+
+extern const InstructionSet portable, avx2, avx512, avx512_bf16, amx;
+
+void out_of_memory() { throw std::bad_alloc(); }
+
+namespace {
+
+#ifdef AELFAST_HAS_amx
+bool can_use_tiles() {
+#if defined(AELFAST_TILE_INSTRUCTIONS)
+  return true;
+#elif defined(__linux__)
+  constexpr unsigned kTilesAndBf16 = 1u << 24 | 1u << 22;
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+  unsigned a, b, c, d;
+  return __get_cpuid_count(7, 0, &a, &b, &c, &d) && (d & kTilesAndBf16) == kTilesAndBf16 &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#else
+  return false;
+#endif
+}
+#endif
+
+// From the slowest to the fastest.
+py::dict usable_sets() {
+  py::dict sets;
+  const auto offer = [&](const char* name, const InstructionSet& set) {
+    constexpr auto kStatic = py::return_value_policy::reference;
+    sets[name] = py::make_tuple(py::cast(&set.widened, kStatic), py::cast(&set.bf16, kStatic));
+  };
+  offer("portable", portable);
+#ifdef AELFAST_HAS_avx2
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return sets;
+  offer("avx2", avx2);
+#endif
+#ifdef AELFAST_HAS_avx512
+  if (!__builtin_cpu_supports("avx512vl") || !__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq"))
+    return sets;
+  offer("avx512", avx512);
+#endif
+#ifdef AELFAST_HAS_avx512_bf16
+  if (!__builtin_cpu_supports("avx512bf16")) return sets;
+  offer("avx512_bf16", avx512_bf16);
+#endif
+#ifdef AELFAST_HAS_amx
+  if (can_use_tiles()) offer("amx", amx);
+#endif
+  return sets;
+}
+
+// Reads arguments from a flat tuple. A matrix is None or (address, dtype, rows, cols, stride, owner).
+class Reader {
+ public:
+  explicit Reader(const py::args& args) : args_(args) {}
+
+  template <class T>
+  T read() {
+    if constexpr (std::is_arithmetic_v<T>) {
+      return args_[next_++].cast<T>();
+    } else if constexpr (std::is_same_v<T, Matrix>) {
+      const py::object item = args_[next_++];
+      if (item.is_none()) return {};
+      const auto [address, dtype, rows, cols, stride, owner] =
+          item.cast<std::tuple<uintptr_t, int, Index, Index, Index, py::handle>>();
+      return {(char*)address, DType(dtype), rows, cols, stride};
+    } else if constexpr (std::is_same_v<T, Projection>) {
+      return {read<Matrix>(), read<Matrix>(), read<float>()};
+    } else if constexpr (std::is_same_v<T, Tables>) {
+      return {read<Projection>(), read<Matrix>()};
+    } else {
+      return matrices<T>(std::make_index_sequence<sizeof(T) / sizeof(Matrix)>());
+    }
+  }
+
+  bool done() const { return next_ == args_.size(); }
+
+ private:
+  template <class T, size_t... Fields>
+  T matrices(std::index_sequence<Fields...>) {
+    return {(void(Fields), read<Matrix>())...};
+  }
+
+  const py::args& args_;
+  size_t next_ = 0;
+};
+
+template <class... Arguments>
+auto method(void (*Kernels::*kernel)(Arguments...)) {
+  return [kernel](const Kernels& kernels, const py::args& args) {
+    Reader reader(args);
+    const std::tuple<Arguments...> arguments{reader.read<Arguments>()...};
+    if (!reader.done()) throw py::type_error("too many arguments");
+    const py::gil_scoped_release unlocked;
+    std::apply(kernels.*kernel, arguments);
+  };
+}
+
+}  // namespace
+}  // namespace aelfast
+
+PYBIND11_MODULE(_cpu, module) {
+  using namespace aelfast;
+  py::class_<Kernels>(module, "Kernels", py::module_local())
+      .def("soft_embed", method(&Kernels::soft_embed))
+      .def("soft_embed_backward", method(&Kernels::soft_embed_backward))
+      .def("cross_entropy", method(&Kernels::cross_entropy))
+      .def("topk", method(&Kernels::topk))
+      .def("sample", method(&Kernels::sample))
+      .def("scan", method(&Kernels::scan))
+      .def("scan_backward", method(&Kernels::scan_backward))
+      .def("rollout", method(&Kernels::rollout))
+      .def("rollout_backward", method(&Kernels::rollout_backward))
+      .def("linear", method(&Kernels::linear))
+      .def("scaled", method(&Kernels::scaled));
+  module.attr("SETS") = usable_sets();
+#ifdef _OPENMP
+  module.attr("THREADED") = true;
+#else
+  module.attr("THREADED") = false;
+#endif
+}

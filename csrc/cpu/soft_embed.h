@@ -1,0 +1,110 @@
+// The approximate embedding, forward and backward.
+#pragma once
+
+#include "sums.h"
+
+namespace aelfast {
+namespace {
+
+// An embedding as the matmul sees it, so that the top word's term agrees with the others'.
+template <class E>
+AELFAST_INLINE Vec rounded(Vec value) {
+  return E::kDType == DType::bf16 ? from_bf16(to_bf16(value)) : value;
+}
+
+template <class E>
+void soft_embed(int threads, Matrix hidden, Tables tables, Soft soft) {
+  const Matrix& embedding = tables.embedding;
+  const Vocabulary vocabulary(threads, embedding.rows);
+  for_blocks(hidden.rows, kBlock, [&](Range block) {
+    const Logits<E> logits(vocabulary, vocabulary.parts, hidden.slice(block.first, block.count), tables.projection);
+    const Softmax softmax(vocabulary.parts, block.count);
+    const WordSum<E> others(vocabulary.parts, block.count, embedding);  // Over all words but the top one.
+    const auto demote = [&](Index part, Index row, Index word, float factor) {
+      const Row sum = others.sum(part, row), former(embedding, larger(word, 0));
+      sum.fill([&](Index i) { return (sum.get(i) + (word < 0 ? Vec{} : rounded<E>(former.get(i)))) * factor; });
+    };
+
+    parallel(threads, vocabulary.parts, [&](Index part) {
+      Ahead ahead;
+      float maxima[kGroup];
+      others.start(part);
+      vocabulary.for_tiles(part, [&](const Tile& tile) {
+        const Left table = logits.open(part, tile);
+        for (Index group = 0; group < logits.groups(); ++group) {
+          const Scores scores = logits(part, tile, table, group, ahead);
+          scores.maxima(maxima);
+          softmax.absorb(part, tile, group * kGroup, scores, maxima,
+                         [&](Index row, Index word, float shrink) { demote(part, row, word, shrink); });
+          ahead.want(tile.coming(embedding, group, logits.groups()));
+          others.add(part, tile, group, scores, ahead);
+        }
+      });
+    });
+
+    for_rows(threads, block.count, [&](Index row) {
+      const Peak peak = softmax.merged(row, [&](Index part, Index word, float factor) { demote(part, row, word, factor); });
+      const Row sum = others.sum(0, row), best(embedding, peak.top);
+      others.write(row, sum);
+      const Index to = block.first + row;
+      const float unit = 1 / (1 + peak.rest);
+      Row(soft.expected, to).fill([&](Index i) { return (sum.get(i) + rounded<E>(best.get(i))) * unit; });
+      Row(soft.offset, to).fill([&](Index i) { return (sum.get(i) - peak.rest * rounded<E>(best.get(i))) * unit; });
+      soft.top.at<Index>(to) = peak.top;
+      soft.lse.at<float>(to) = peak.lse();
+    });
+  });
+}
+
+template <class E>
+void soft_embed_backward(int threads, Matrix hidden, Tables tables, Soft soft, Matrix grad, Gradients to,
+                         Matrix d_embedding) {
+  const Vocabulary vocabulary(threads, tables.embedding.rows);
+  const Index rows = hidden.rows;
+  const float scale = tables.projection.scale;
+  const bool to_logits = to.hidden || to.weight || to.bias;
+  const Logits<E> logits(vocabulary, vocabulary.parts, hidden, tables.projection);
+  const Logits<E> gains(vocabulary, vocabulary.parts, grad, {tables.embedding, {}, 1});
+  const ProjectionGradients<E> projection(vocabulary, hidden, tables.projection.weight, to, false);
+  const RowSum<E> embedding(vocabulary, grad, d_embedding, false);
+
+  const Buffer<float> per_row(padded(rows), 3);
+  float *const lse = per_row(0), *const mean_gain = per_row(1), *const top_gain = per_row(2);
+  for (Index row = rows; row < padded(rows); ++row) lse[row] = kInfinity, mean_gain[row] = 0;
+  for_rows(threads, rows, [&](Index row) {
+    lse[row] = soft.lse.at<float>(row);
+    mean_gain[row] = dot(Row(grad, row), Row(soft.expected, row));
+    top_gain[row] = -dot(Row(grad, row), Row(soft.offset, row));
+  });
+
+  parallel(threads, vocabulary.parts, [&](Index part) {
+    Ahead ahead;
+    projection.start(part);
+    vocabulary.for_tiles(part, [&](const Tile& tile) {
+      const Left weights = logits.open(part, tile), embeddings = to_logits ? gains.open(part, tile) : Left{};
+      for (Index group = 0, first = 0; first < rows; ++group, first += kGroup) {
+        const Scores p = logits(part, tile, weights, group, ahead);
+        for (Index row = 0; row < p.rows; row += kLanes) {
+          const Vec shift = load(lse + first + row);
+          for (Index w = 0; w < p.words; ++w) p.set(w, row, exp(p.get(w, row) - shift));
+        }
+        embedding.add(part, tile, group, p, ahead);
+        if (!to_logits) continue;
+
+        const Scores d = gains(part, tile, embeddings, group, ahead);
+        for (Index row = 0; row < p.rows; row += kLanes) {
+          const Vec mean = load(mean_gain + first + row);
+          for (Index w = 0; w < p.words; ++w) d.set(w, row, (d.get(w, row) - mean) * p.get(w, row) * scale);
+        }
+        for (Index row = 0; row < p.rows; ++row)
+          if (const Index top = soft.top.at<Index>(first + row); tile.has(top))
+            d.at(top - tile.words.first, row) = top_gain[first + row] * p.at(top - tile.words.first, row) * scale;
+        projection.add(part, tile, group, d, ahead);
+      }
+    });
+  });
+  projection.finish();
+}
+
+}  // namespace
+}  // namespace aelfast

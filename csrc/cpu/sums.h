@@ -1,0 +1,140 @@
+// The two ways to multiply a sweep's scores onwards: summed over words, or summed over rows.
+#pragma once
+
+#include "sweep.h"
+
+namespace aelfast {
+namespace {
+
+// scores.T @ table, (rows, width). Each thread holds the sum over its own words.
+template <class E>
+class WordSum {
+ public:
+  WordSum(Index parts, Index rows, const Matrix& table)
+      : parts_(parts),
+        table_(table),
+        packed_(depth_of<E>(kTile) * padded(table.cols), parts),
+        scores_(depth_of<E>(kTile) * kGroup, parts),
+        sums_(rows, table.cols, parts) {}
+
+  Row sum(Index part, Index row) const { return Row(sums_(part), row); }
+
+  void start(Index part) const { clear(sums_(part)); }
+
+  void add(Index part, const Tile& tile, Index group, const Scores& scores, Ahead& ahead) const {
+    Right table = {packed_(part), depth_of<E>(scores.words), table_.cols, padded(table_.cols)};
+    if (group == 0) pack_down<E>(tile.of(table_), table.data, table.stride);
+    Left left = {scores.data, 1, kGroup};
+    if constexpr (E::kPack > 1) left = pack_down<E>(scores.matrix(), scores_(part), kGroup).transposed();
+    matmul<E>(scores.rows, left, table, into(sums_(part), true).from(group * kGroup, 0), ahead);
+  }
+
+  void write(Index row, const Row& to) const {
+    for (Index part = 1; part < parts_; ++part) aelfast::add(sum(part, row), sum(0, row));
+    copy(sum(0, row), to);
+  }
+
+ private:
+  const Index parts_;
+  const Matrix table_;
+  const Buffer<float> packed_, scores_;
+  const Floats sums_;
+};
+
+// scores @ x, (V, width): a table's gradient. A thread owns its words, so no two write the same place.
+template <class E>
+class RowSum {
+ public:
+  // Does nothing if `to` is absent. With `accumulate`, adds to what `to` holds.
+  RowSum(const Vocabulary& vocabulary, const Matrix& x, const Matrix& to, bool accumulate)
+      : to_(to),
+        accumulate_(accumulate),
+        rows_(x.rows),
+        x_(vocabulary.threads, to ? x : Matrix{}, Sum::down),
+        scores_(kTile * kStride, to ? vocabulary.parts : 0),
+        sums_(kTile, x.cols, to ? vocabulary.parts : 0) {
+    if (to && !accumulate) prefer_huge_pages(to);
+  }
+
+  // Groups come in order. A block of them is multiplied at once, and the last one writes the tile out.
+  void add(Index part, const Tile& tile, Index group, const Scores& scores, Ahead& ahead) const {
+    if (!to_) return;
+    const Index end = group * kGroup + scores.rows, first = (end - 1) / kBlock * kBlock;
+    pack_along<E>(scores.matrix(), scores_(part) + (group * kGroup - first) / E::kPack, kStride);
+    if (end % kBlock && end < rows_) return;
+    const Matrix sums = sums_(part), to = tile.of(to_);
+    if (end == rows_) ahead.want(to);
+    matmul<E>(scores.words, {scores_(part), kStride, 1}, x_, {first / E::kPack, depth_of<E>(end - first)},
+              {0, x_.count}, into(sums, first > 0), ahead);
+    if (end < rows_) return;
+    for (Index w = 0; w < to.rows; ++w)
+      accumulate_ ? aelfast::add(Row(sums, w), Row(to, w)) : copy(Row(sums, w), Row(to, w));
+  }
+
+ private:
+  static constexpr Index kStride = padded(kBlock / E::kPack);
+  const Matrix to_;
+  const bool accumulate_;
+  const Index rows_;
+  const Panels<E> x_;
+  const Buffer<float> scores_;
+  const Floats sums_;
+};
+
+// The gradients of a projection's three inputs, from the logits' gradient. Lanes past the last row must be 0.
+template <class E>
+class ProjectionGradients {
+ public:
+  ProjectionGradients(const Vocabulary& vocabulary, const Matrix& hidden, const Matrix& weight, const Gradients& to,
+                      bool accumulate)
+      : threads_(vocabulary.threads),
+        rows_(hidden.rows),
+        to_(to),
+        accumulate_(accumulate),
+        hidden_(to.hidden ? vocabulary.parts : 0, hidden.rows, weight),
+        weight_(vocabulary, hidden, to.weight, accumulate),
+        bias_(kTile, vocabulary.parts) {}
+
+  void start(Index part) const {
+    if (to_.hidden) hidden_.start(part);
+  }
+
+  void add(Index part, const Tile& tile, Index group, const Scores& d_logits, Ahead& ahead) const {
+    if (to_.bias) add_to_bias(bias_(part), tile, group, d_logits);
+    if (to_.hidden) hidden_.add(part, tile, group, d_logits, ahead);
+    weight_.add(part, tile, group, d_logits, ahead);
+  }
+
+  void finish() const {
+    if (to_.hidden) for_rows(threads_, rows_, [&](Index row) { hidden_.write(row, Row(to_.hidden, row)); });
+  }
+
+ private:
+  void add_to_bias(Vec* sums, const Tile& tile, Index group, const Scores d_logits) const {
+    for (Index w = 0; w < d_logits.words; ++w) {
+      Vec total = group ? sums[w] : Vec{};
+      for (Index row = 0; row < d_logits.rows; row += kLanes) total += d_logits.get(w, row);
+      sums[w] = total;
+    }
+    if (group * kGroup + d_logits.rows < rows_) return;
+    const Row to = Row(to_.bias, 0).part(tile.words.first, tile.words.count);
+    to.fill([&](Index first) {
+      Vec block[kLanes], total = {};
+      for (Index i = 0; i < kLanes; ++i) block[i] = first + i < to.size ? sums[first + i] : Vec{};
+      transpose(block);
+      for (const Vec& lane : block) total += lane;
+      return accumulate_ ? total + to.get(first) : total;
+    });
+  }
+
+  const int threads_;
+  const Index rows_;
+  const Gradients to_;
+  const bool accumulate_;
+  const WordSum<E> hidden_;
+  const RowSum<E> weight_;
+  const Buffer<Vec> bias_;
+};
+
+}  // namespace
+}  // namespace aelfast
