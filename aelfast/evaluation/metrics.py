@@ -112,12 +112,6 @@ def match(replies: Sentences, references: Sentences, vectors: Vectors) -> Score:
     return mean(np.einsum("nd,nd->n", said, wanted))
 
 
-def coverage(sentences: Sentences, vectors: Vectors) -> float:
-    """The share of tokens that have a vector."""
-    covered = [sum(token in vectors for token in sentence) for sentence in sentences]
-    return ratio(covered, [len(sentence) for sentence in sentences]).value
-
-
 def _ngrams(tokens: Sentence, n: int) -> Any:
     return tokens if n == 1 else zip(*(tokens[start:] for start in range(n)), strict=False)
 

@@ -44,7 +44,6 @@ def test_worked_diversity():
 def test_a_reply_without_vectors_scores_zero_and_such_a_reference_is_left_out():
     replies, references = split("a", "", "x", "b"), split("a", "a", "a", "x")
     assert values(metrics.similarity(replies, references, VECTORS)) == pytest.approx([1 / 3] * 3)
-    assert metrics.coverage(replies, VECTORS) == 2 / 3
 
 
 def test_an_empty_reply_lowers_the_overlap_scores():

@@ -1,0 +1,89 @@
+"""Several runs on the same pairs, in the papers' tables."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from datetime import timedelta
+from typing import Any
+
+from aelfast.bot import Bot
+from aelfast.decoding import DecodeConfig
+from aelfast.evaluation.runs import Pairs, baseline_replies, evaluate_all
+from aelfast.evaluation.scores import LABELS, OVERLAP, SIMILARITY, Scores
+from aelfast.evaluation.tables import Table, number
+
+
+class Comparison:
+    """The scores and replies of `bots`, and then of the baselines, by name."""
+
+    def __init__(
+        self, bots: Mapping[str, Bot], pairs: Pairs, vectors: str | os.PathLike[str] | None = None
+    ) -> None:
+        self.bots, self.pairs = bots, pairs
+        self.scores, self.replies = evaluate_all(bots, pairs, vectors, baseline_replies(pairs))
+
+    def as_dict(self) -> dict[str, Any]:
+        return {name: scores.as_dict() for name, scores in self.scores.items()}
+
+    def heading(self) -> str:
+        return f"Replies to {len(self.pairs):,} queries. ± gives the 95% interval."
+
+    def tables(self) -> list[Table]:
+        name, first = next(iter(self.scores.items()))
+        diversity = {key: LABELS[key] for key in ("dist_1", "dist_2", "novelty", "length")}
+        notes = [first.coverage_note(("references", "queries"))]
+        if len({frozenset(bot.codec.common_words) for bot in self.bots.values()}) > 1:
+            notes.append(f"The runs differ in their commonest training words; Novelty uses those of {name}.")
+        tables = [
+            self._table(
+                "Relevance to the query, and diversity (Xu et al. 2017, Tables 1 and 2)",
+                {f"{key}_query": label for key, label in SIMILARITY.items()} | diversity,
+                notes,
+            ),
+            self._table("Relevance to the reference", SIMILARITY | {"match": LABELS["match"]}),
+            self._table("Overlap with the reference, all words (Kim et al. 2018, Tables 2 and 3)", OVERLAP),
+            self._table(
+                "Overlap with the reference, content words",
+                {f"{key}_content": label for key, label in OVERLAP.items()},
+            ),
+            self._runs_table(),
+        ]
+        return [table for table in tables if len(table.header) > 1]
+
+    def _table(self, title: str, columns: Mapping[str, str], notes: Sequence[str] = ()) -> Table:
+        keys = [key for key in columns if any(key in scores.values for scores in self.scores.values())]
+        rows = [[name, *map(scores.cell, keys)] for name, scores in self.scores.items()]
+        return Table(title, ["System", *(columns[key] for key in keys)], rows, notes)
+
+    def _runs_table(self) -> Table:
+        rows, notes = [], ["Perplexity is per unit, so it compares only runs with the same vocabulary."]
+        decoders: dict[str, list[str]] = {}
+        for name, bot in self.bots.items():
+            rows.append({"Run": name} | _describe_run(self.scores[name]))
+            decoders.setdefault(_describe_decoding(bot.decoding), []).append(name)
+            if not bot.run.summary().finished:
+                notes.append(f"{name} has not finished training.")
+        notes += [f"Decoding of {', '.join(names)}: {way}." for way, names in decoders.items()]
+        cells = [list(row.values()) for row in rows]
+        return Table("The runs (Kim et al. 2018, Table 2)", list(rows[0]), cells, notes)
+
+
+def _describe_run(scores: Scores) -> dict[str, str]:
+    facts = scores.facts
+    return {
+        "Recipe": facts["recipe"],
+        "Units": facts["units"],
+        "Vocabulary": f"{facts['vocabulary_size']:,}",
+        "Unknown words": number(facts["unknown_rate"], ".2%"),
+        "Training time": str(timedelta(seconds=round(facts["training_seconds"]))),
+        "Perplexity": scores.cell("perplexity"),
+        "Empty replies": f"{scores.empty_replies:,}",
+    }
+
+
+def _describe_decoding(decoding: DecodeConfig) -> str:
+    """The way of decoding, and whatever else differs from the defaults."""
+    defaults = asdict(DecodeConfig())
+    changed = {key: value for key, value in asdict(decoding).items() if value != defaults[key]}
+    others = (f"{key} {value}" for key, value in changed.items() if key not in ("sample", "beam"))
+    return ", ".join(["sampling" if decoding.sample else f"beam {decoding.beam}", *others])
