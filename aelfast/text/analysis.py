@@ -1,23 +1,20 @@
 """A source's words, found once and kept on disk. No vocabulary or length limit enters here."""
 
 import json
-from array import array
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import astuple
 from functools import cached_property
-from itertools import chain, count, islice
 from pathlib import Path
-from unicodedata import normalize
 
 import numpy as np
 from tqdm import tqdm
 
 from aelfast.errors import UserError
-from aelfast.text.analysers import analyse, analyser
+from aelfast.text.analysers import analyser
 from aelfast.text.cache import cached, digest, digest_code, digest_files, load_array
-from aelfast.text.ragged import Ragged, offsets_of
+from aelfast.text.numbering import Numbering
+from aelfast.text.ragged import Ragged
 from aelfast.text.readers import no_pairs
 from aelfast.text.readers.drops import Drops
 from aelfast.text.readers.options import ReadOptions
@@ -27,36 +24,6 @@ from aelfast.text.words import Word
 MAX_UTTERANCE = 20_000  # characters; a longer one is dropped without being analysed
 
 _BLOCK = 500_000  # characters analysed at once
-_REMEMBERED = 1_000_000  # distinct stretches of text whose analysis is kept at hand
-
-
-class _Numbering:
-    """Turns texts into word numbers, analysing each distinct stretch of text once.
-
-    In English a stretch runs from space to space. Elsewhere context matters, so it is the whole text.
-    """
-
-    def __init__(self, language: str) -> None:
-        self.language = language
-        self.words: dict[Word, int] = defaultdict(count().__next__)
-        self._forget()
-
-    def _forget(self) -> None:
-        self._stretches: dict[str, int] = defaultdict(count().__next__)
-        self._values, self._offsets = array("i"), array("q", [0])
-
-    def __call__(self, texts: Sequence[str]) -> Ragged:
-        if len(self._stretches) > _REMEMBERED:
-            self._forget()
-        rows = [normalize("NFC", text).split() if self.language == "en" else [text] for text in texts]
-        known = len(self._stretches)
-        numbers = np.fromiter(map(self._stretches.__getitem__, chain.from_iterable(rows)), np.int64)
-        new = list(islice(reversed(self._stretches), len(self._stretches) - known))[::-1]
-        for words in analyse(new, self.language):
-            self._values.extend(map(self.words.__getitem__, words))
-            self._offsets.append(len(self._values))
-        table = Ragged(np.frombuffer(self._values, np.int32), np.frombuffer(self._offsets, np.int64))
-        return Ragged(numbers, offsets_of(list(map(len, rows)))).expand(table)
 
 
 def _blocks(source: Source, options: ReadOptions, drops: Drops) -> Iterator[tuple[list[int], list[str]]]:
@@ -78,7 +45,7 @@ def _blocks(source: Source, options: ReadOptions, drops: Drops) -> Iterator[tupl
 
 
 def _write(folder: Path, source: Source, options: ReadOptions, language: str) -> None:
-    numbering, drops, total = _Numbering(language), Drops(), 0
+    numbering, drops, total = Numbering(language), Drops(), 0
     with ExitStack() as stack:
         files = {
             name: stack.enter_context((folder / name).open("wb")) for name in ("values", "offsets", "lines")
@@ -115,7 +82,7 @@ class Analysis:
         self.source, self.sides = source, 1 if source.format == "sentences" else 2
         before = stamps()
         readers = "readers/*.py" if self.sides == 2 else "readers/files.py"
-        code = digest_code("analysis.py", "words.py", "analysers/*.py", readers)
+        code = digest_code("analysis.py", "numbering.py", "words.py", "analysers/*.py", readers)
         reading = astuple(options) if self.sides == 2 else options.encoding
         tools = (language, analyser(language).version(), code)
         self.folder = cached(digest(digest_files(source.paths), source.format, reading, tools), write)

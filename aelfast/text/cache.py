@@ -1,5 +1,6 @@
 """A folder of finished results, safe between processes and after a kill."""
 
+import gc
 import hashlib
 import json
 import os
@@ -58,6 +59,8 @@ def _build(entry: Path, write: Callable[[Path], None]) -> None:
     for stale in (entry, partial):
         shutil.rmtree(stale, ignore_errors=True)
     partial.mkdir(mode=0o700)  # the entry holds the user's text
+    collecting = gc.isenabled()
+    gc.disable()  # a million small tuples would be searched for cycles again and again
     try:
         write(partial)
         (partial / _MANIFEST).write_text(json.dumps(_sizes(partial)))
@@ -67,6 +70,8 @@ def _build(entry: Path, write: Callable[[Path], None]) -> None:
                 os.fsync(file.fileno())
         partial.rename(entry)
     finally:
+        if collecting:
+            gc.enable()
         shutil.rmtree(partial, ignore_errors=True)
 
 

@@ -1,6 +1,7 @@
 """How text is cut into units."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from aelfast.errors import UserError
 
@@ -8,7 +9,7 @@ LANGUAGES = ("en", "zh", "ko")
 UNITS = ("word", "syllable", "mixed")
 
 # What differs from the fields' defaults in a language. The Chinese sizes are Xu et al.'s for Tieba.
-LANGUAGE_DEFAULTS: dict[str, dict[str, int]] = {
+LANGUAGE_DEFAULTS: dict[str, dict[str, Any]] = {
     "en": {},
     "zh": {"max_vocabulary": 100_000, "max_length": 30},
     "ko": {},

@@ -25,7 +25,7 @@ class Store:
     def take(self, rows: np.ndarray) -> Ragged:
         homes = np.searchsorted(self.first_rows, rows, side="right") - 1
         parts = []
-        for home in np.flatnonzero(np.bincount(homes, minlength=1)) if len(rows) else [0]:
+        for home in np.flatnonzero(np.bincount(homes)).tolist() or [0]:
             part = self.analyses[home].utterances.take(rows[homes == home] - self.first_rows[home])
             parts.append(Ragged(part.values + self._first_words[home], part.offsets))
         if len(parts) == 1:

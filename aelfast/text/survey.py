@@ -1,7 +1,6 @@
 """From files to the rows, vocabulary and report of a corpus, all cached. Needs no torch."""
 
 import json
-from collections import Counter
 from dataclasses import asdict, astuple
 from pathlib import Path
 from typing import Any
@@ -19,7 +18,7 @@ from aelfast.text.readers.drops import Drops
 from aelfast.text.readers.options import ReadOptions
 from aelfast.text.readers.sources import Paths, Source, as_list, existing_file, find_sources
 from aelfast.text.report import Report, length_summary
-from aelfast.text.selection import build_vocabulary, commonest_words
+from aelfast.text.selection import Counts, build_vocabulary, commonest_words
 from aelfast.text.split import hold_out, pair_keys
 from aelfast.text.store import Store
 from aelfast.text.vocabulary import FILE, UNK, Vocabulary
@@ -76,12 +75,8 @@ def _select(
     return rows, files
 
 
-def _by_word(words: list[Word], counts: np.ndarray) -> Counter[Word]:
-    totals: Counter[Word] = Counter()
-    for word, count in zip(words, counts.tolist(), strict=True):
-        if count:
-            totals[word] += count
-    return totals
+def _seen(words: list[Word], counts: np.ndarray) -> Counts:
+    return [(word, count) for word, count in zip(words, counts.tolist(), strict=True) if count]
 
 
 def _learn(
@@ -93,11 +88,11 @@ def _learn(
         parts = (store.blocks(rows["train"], 2), store.blocks(rows["text"], 1))
         names = find_names(words, (block for blocks in parts for block in blocks))
         words = [word._replace(kind=NAME) if fold(word.text) in names else word for word in words]
-    counts = _by_word(words, pair_counts + store.count(rows["text"], 1))
-    return build_vocabulary(counts, commonest_words(_by_word(words, pair_counts)), config)
+    counts = _seen(words, pair_counts + store.count(rows["text"], 1))
+    return build_vocabulary(counts, commonest_words(_seen(words, pair_counts)), config)
 
 
-def _language_warnings(words: list[Word], counts: np.ndarray, language: str) -> list[str]:
+def language_warnings(words: list[Word], counts: np.ndarray, language: str) -> list[str]:
     common = np.argsort(-counts)[:2_000]
     warnings = []
     for code, (name, script) in _SCRIPTS.items():
@@ -141,7 +136,7 @@ def _write(
         units=config.units,
         unknown_rate=float(counts[unknown].sum() / counts.sum()),
         valid_unknown_rate=float(valid_counts[unknown].sum() / max(1, valid_counts.sum())),
-        warnings=_language_warnings(store.words, counts, config.language),
+        warnings=language_warnings(store.words, counts, config.language),
     )
     for name, values in {**rows, "values": lexicon.values, "offsets": lexicon.offsets}.items():
         values.tofile(folder / name)

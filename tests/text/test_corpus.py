@@ -33,7 +33,7 @@ def plain(tokens):
 @pytest.mark.parametrize("units", UNITS)
 def test_batches_from_several_files_equal_the_codec_on_their_text(save, monkeypatch, units):
     monkeypatch.setattr(analysis, "_BLOCK", 200)
-    monkeypatch.setattr(analysis, "_REMEMBERED", 30)
+    monkeypatch.setattr("aelfast.text.numbering._REMEMBERED", 30)
     monkeypatch.setattr("aelfast.text.cache._MAPPED", 1)
     data = [save("a.tsv", tsv(PAIRS[:40])), save("b.jsonl", "\n".join(map(json.dumps, PAIRS[40:90])))]
     corpus = corpus_of(data, save("v.tsv", tsv(PAIRS[90:])), save("t.txt", "One Line\n\nTwo\n"), units=units)

@@ -64,5 +64,7 @@ def test_one_side_finds_the_other_only_by_an_unmistakable_name(save):
 def test_several_corpora_in_a_shell_glob_order(save):
     paths = [save(f"{part}.{side}", f"{part} {side}\n") for side in ("src", "tgt") for part in ("one", "two")]
     assert list(read_pairs(paths)) == [("one src", "one tgt"), ("two src", "two tgt")]
-    with pytest.raises(UserError, match="in twos"):
+    with pytest.raises(UserError, match="but got 3"):
         list(read_pairs(paths[:3], PARALLEL))
+    with pytest.raises(UserError, match=r"one.src is followed by .*two.src"):
+        list(read_pairs(paths, PARALLEL))

@@ -75,6 +75,12 @@ FORMS = {
     "turns.txt": "\n".join(f"{query}\n{response}\n" for query, response in PAIRS),
     "ruled.txt": "---\n".join(f"{query}\n{response}\n" for query, response in PAIRS),
     "speakers.txt": "".join(f"User: {query}\nBot: {response}\n" for query, response in PAIRS),
+    "times.txt": "\n".join(f"[1/2/24, 9:05 PM] Ann: {q}\n10:06 - Bo Li: {r}\n" for q, r in PAIRS),
+    "airy.txt": "\n".join(f"Ann: {query}\n\nBo: {response}\n\n" for query, response in PAIRS),
+    "title.txt": "Our chats\nin May\n" + table([("Text", "Reply"), *PAIRS]),
+    "prompts.jsonl": lines(
+        {"prompt": chat(("system", "x"), ("user", q)), "completion": chat(("assistant", r))} for q, r in PAIRS
+    ),
     "daily.txt": "".join(f"{query} __eou__ {response} __eou__\n" for query, response in PAIRS),
 }
 
@@ -162,6 +168,7 @@ def test_only_the_assistant_answers_and_tools_are_silent(save):
             ("assistant", None),
         ],
     )
+    messages += [{"role": "user", "content": "Joke?"}, {"role": "assistant", "content": "Rude", "weight": 0}]
     assert read(save("a.jsonl", lines([{"messages": messages}]))) == [("What is this?", "A cat")]
 
 

@@ -11,7 +11,7 @@ from aelfast.text.words import CONTENT, FUNCTION, NAME, Word, glue_together, is_
 
 # Han characters and the punctuation that goes with them: no space is written on either side.
 _WIDE = r"[\p{Han}\u3001-\u303f\uff01-\uff65‘’“”…—]"
-_IS_WIDE = regex.compile(_WIDE).search
+_IS_WIDE = regex.compile(_WIDE).match
 _NEEDLESS_SPACE = regex.compile(f" (?={_WIDE})|(?<={_WIDE}) ")
 
 _NAME_TAGS = ("nr", "ns", "nt", "nz")
@@ -45,17 +45,16 @@ def _kind(text: str, tag: str) -> int:
 
 
 def _words(tagged: list[tuple[str, str]]) -> list[Word]:
-    # `tidy` closes the spaces beside a wide character, so only runs of other text need glue.
-    words: list[Word] = []
-    run: list[tuple[str, int]] = []
+    runs: list[list[tuple[str, int]]] = []
+    before = " "
     for text, tag in tagged:
-        if text == " " or _IS_WIDE(text):
-            words += glue_together(run) if run else ()
-            words += glue_together([(text, _kind(text, tag))]) if text != " " else ()
-            run = []
-        else:
-            run.append((text, _kind(text, tag)))
-    return words + glue_together(run)
+        # `tidy` closes the spaces beside a wide character, so no glue is needed there.
+        if before == " " or _IS_WIDE(before) or _IS_WIDE(text[0]):
+            runs.append([])
+        if text != " ":
+            runs[-1].append((text, _kind(text, tag)))
+        before = text[-1]
+    return [word for run in runs for word in glue_together(run)]
 
 
 def analyse(texts: Sequence[str]) -> list[list[Word]]:

@@ -2,27 +2,29 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 
 import numpy as np
 import regex
 
 from aelfast.text.ragged import Ragged
-from aelfast.text.words import CONTENT, FUNCTION, Word, fold, glue_together, is_punctuation
+from aelfast.text.words import CONTENT, FUNCTION, LEFT, MAX_WORD, Word, fold, glue_together, is_punctuation
 
 # Scripts that this pattern cannot cut into words fall to the last branch, a character at a time.
 _UNSPACED = r"\p{Han}\p{Hangul}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 _LETTERS = rf"(?:[[\p{{L}}\p{{N}}]--[{_UNSPACED}]]\p{{M}}*)+"
-_WORD = regex.compile(rf"(?V1)\d+(?:[.,:]\d+)+|{_LETTERS}(?:['’]{_LETTERS})*|\.\.\.|\X")
+_FLAG = r"\p{Regional_Indicator}{2}"  # \X takes quadratic time over a row of flags
+_WORD = regex.compile(rf"(?V1)\d+(?:[.,:]\d+)+|{_LETTERS}(?:['’]{_LETTERS})*|\.\.\.|{_FLAG}|\X")
 
-_FUNCTION_WORDS = frozenset(
-    """a an the this that these those some any each every no all both either neither
+_STEMS = """a an the this that these those some any each every no all both either neither
     i me my mine myself you your yours yourself he him his himself she her hers herself it its itself
     we us our ours ourselves they them their theirs themselves who whom whose which what there
     am is are was were be been being do does did have has had will would shall should can could may might
-    must not cannot and or but nor so if then than as because while although though when where how why
-    of to in on at by for with from about into onto over under up down out off through between""".split()  # noqa: SIM905
-)
-_CLITIC = regex.compile(r"n't$|'(?:s|m|d|re|ve|ll)$")
+    must not cannot can't won't ain't and or but nor so if then than as because while although though
+    when where how why of to in on at by for with from about into onto over under up down out off through"""
+_CLITICS = ("", "n't", "'s", "'m", "'d", "'re", "'ve", "'ll")
+_FUNCTION_WORDS = frozenset(stem + clitic for stem in _STEMS.split() for clitic in _CLITICS)
+_ENDINGS = {mark: Word(mark, LEFT, FUNCTION) for mark in ".,!?"}
 
 
 def version() -> str:
@@ -34,14 +36,17 @@ def tidy(text: str) -> str:
 
 
 def _kind(text: str) -> int:
-    stem = _CLITIC.sub("", fold(text))
-    closed = is_punctuation(text) or stem in _FUNCTION_WORDS or fold(text) in ("can't", "won't", "ain't")
-    return FUNCTION if closed else CONTENT
+    return FUNCTION if fold(text) in _FUNCTION_WORDS or is_punctuation(text) else CONTENT
 
 
+@lru_cache(1 << 16)
 def _cut(run: str) -> list[Word]:
-    texts = [run] if run.isascii() and run.isalnum() else _WORD.findall(run)
-    return glue_together([(text, _kind(text)) for text in texts])
+    ending = _ENDINGS.get(run[-1])
+    stem = run[:-1] if ending else run
+    if stem.isascii() and stem.isalnum() and len(stem) <= MAX_WORD:  # most runs, at a fifth of the cost
+        word = Word(stem, 0, _kind(stem))
+        return [word, ending] if ending else [word]
+    return glue_together([(text, _kind(text)) for text in _WORD.findall(run)])
 
 
 def analyse(texts: Sequence[str]) -> list[list[Word]]:

@@ -9,14 +9,14 @@ from aelfast.text.readers.options import ReadOptions
 
 QUERY_NAMES = frozenset(
     """q query question prompt input instruction context source src post utterance request message user human
-    customer userinput usermessage inputtext sourcetext questiontext 질문 问题 问 提问""".split()  # noqa: SIM905
+    customer text userinput usermessage inputtext sourcetext questiontext 질문 问题 问 提问""".split()  # noqa: SIM905
 )
 RESPONSE_NAMES = frozenset(
     """a response reply answer completion output target tgt trg assistant bot chatbot agent gpt botresponse
     outputtext targettext answertext responsetext 답변 대답 응답 回答 答案 答 回复""".split()  # noqa: SIM905
 )
 # These often name a third column, such as a passage or an author, so any other name wins over them.
-_VAGUE = frozenset(["context", "source", "user", "customer", "agent", "bot", "target"])
+_VAGUE = frozenset(["context", "text", "source", "user", "customer", "agent", "bot", "target"])
 
 ADVICE = "choose two with --query-column and --response-column"
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable
 from importlib.util import find_spec
+from itertools import chain
 from pathlib import Path
 
 from aelfast.errors import UserError
 from aelfast.text.readers.dialogue import Pairs
-from aelfast.text.readers.drops import Drops
 
 _FOLDERS = {"en": "english", "zh": "chinese", "ko": "korean"}
 
@@ -20,15 +20,10 @@ def demo_files(language: str) -> tuple[Path, ...]:
     return tuple(sorted(path for path in folder.glob("*.yml") if path.stem != "coding"))
 
 
-def small_talk(files: Iterable[Pairs], drops: Drops) -> Pairs:
-    """Each one-line pair once: the English topics repeat ten pairs a hundred times each."""
+def small_talk(files: Iterable[Pairs]) -> Pairs:
+    """Each one-line pair once: one English topic repeats ten pairs a hundred times each."""
     seen = set()
-    for pairs in files:
-        for line, query, response in pairs:
-            if "\n" in query.strip() or "\n" in response.strip():
-                drops.add("of several lines", line)
-            elif (query, response) in seen:
-                drops.add("repeated", line)
-            else:
-                seen.add((query, response))
-                yield line, query, response
+    for line, query, response in chain.from_iterable(files):
+        if "\n" not in query.strip() + response.strip() and (query, response) not in seen:
+            seen.add((query, response))
+            yield line, query, response

@@ -75,7 +75,7 @@ def read_text(path: Path | None, encoding: str) -> Iterator[str]:
         yield decoder.decode(b"", final=True)
     except UnicodeError as error:
         if isinstance(error, UnicodeDecodeError):
-            line += error.object[: error.start].decode(error.encoding, errors="replace").count("\n")
+            line += error.object[: error.start].decode(encoding, errors="replace").count("\n")
         raise UserError(f"{path or 'standard input'} line {line} is not {encoding} text; {advice}") from error
 
 

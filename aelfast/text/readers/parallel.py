@@ -1,7 +1,7 @@
 """Parallel files: line n of a source file is answered by line n of its target file."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import zip_longest
 from pathlib import Path
 
@@ -37,6 +37,19 @@ def with_partner(path: Path, others: Iterable[Path]) -> tuple[Path, Path] | None
             "pass --format parallel, with each source file before its target"
         )
     return found[0] if found else None
+
+
+def in_twos(paths: Sequence[Path]) -> list[tuple[Path, Path]]:
+    """Each source with the target after it, unless the names say otherwise, as after `*.src *.tgt`."""
+    advice = "--format parallel takes files in twos, each source before its target"
+    if len(paths) % 2:
+        raise UserError(f"{advice}, but got {len(paths)}")
+    pairs = list(zip(paths[0::2], paths[1::2], strict=True))
+    for source, target in pairs:
+        named = [other for other in paths if _goes_before(source, other)]
+        if named and target not in named:
+            raise UserError(f"{advice}, but {source} is followed by {target} and not by {named[0]}")
+    return pairs
 
 
 def read_parallel(source: Path, target: Path, options: ReadOptions) -> Pairs:

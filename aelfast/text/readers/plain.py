@@ -1,8 +1,8 @@
 """Conversations in plain text."""
 
 import re
-from collections.abc import Sequence
-from itertools import groupby
+from collections.abc import Iterable, Sequence
+from itertools import chain, groupby, pairwise
 from pathlib import Path
 
 from aelfast.text.readers.dialogue import Pairs, Turn, pairs_of
@@ -12,7 +12,8 @@ from aelfast.text.readers.options import ReadOptions
 from aelfast.text.readers.tables import first_lines
 
 END_OF_TURN = "__eou__"  # DailyDialog's, in place of a tab
-_SPEAKER = re.compile(r"\s*([^\W\d_][\w .#-]{0,23}?)\s*(?::\s|:$|：|:(?=[^\x00-\x7f]))")
+_TIME = r"\[?\d[\d/.:, -]{3,24}(?:\s?[AaPp][Mm])?\]?[ -]{0,3}"
+_SPEAKER = re.compile(rf"\s*(?:{_TIME})?" + r"([^\W\d_][\w .#-]{0,23}?)\s*(?::\s|:$|：|:(?=[^\x00-\x7f]))")
 _RULE = re.compile(r"\s*(?:[-=*#_]{3,}\s*)?")
 
 
@@ -48,8 +49,13 @@ def read_conversations(path: Path, options: ReadOptions, drops: Drops) -> Pairs:
 
 def read_turns(path: Path, options: ReadOptions, drops: Drops) -> Pairs:
     """One turn a line, with or without its speaker."""
-    labelled = has_speakers(first_lines(read_lines(path, options.encoding)))
-    numbered = enumerate(read_lines(path, options.encoding), 1)
+    sample = first_lines(read_lines(path, options.encoding))
+    labelled = has_speakers(sample)
+    numbered: Iterable[tuple[int, str]] = enumerate(read_lines(path, options.encoding), 1)
+    if labelled and not any(_SPEAKER.match(one) and _SPEAKER.match(two) for one, two in pairwise(sample)):
+        # An empty line follows every turn, so it takes a second one to end a conversation.
+        both = pairwise(chain([(0, "")], numbered))
+        numbered = (this for (_, above), this in both if this[1].strip() or not above.strip())
     for between, lines in groupby(numbered, key=lambda item: is_break(item[1])):
         turns: list[Turn] = []
         for number, line in () if between else lines:

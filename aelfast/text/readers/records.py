@@ -147,7 +147,8 @@ class Records:
         speaker = _first(message, _SPEAKER_KEYS)
         if isinstance(speaker, dict):
             speaker = _first(speaker, ("role", "name", "id"))
-        text = self._text(line, _first(message, _TEXT_KEYS))
+        unwanted = message.get("weight") in (0, "0")  # OpenAI's mark for a reply not to learn
+        text = "" if unwanted else self._text(line, _first(message, _TEXT_KEYS))
         return Turn(line, text, None if speaker is None else str(speaker).strip().lower())
 
     def _text(self, line: int, value: Any) -> str:
@@ -159,8 +160,10 @@ class Records:
             return ""
         if isinstance(value, list) and all(isinstance(part, dict) and "type" in part for part in value):
             return " ".join(self._text(line, part.get("text")) for part in value)  # OpenAI's text and images
-        if isinstance(value, list) and len(value) == 1:
-            return self._text(line, value[0])
+        if isinstance(value, list) and (
+            len(value) == 1 or all(isinstance(item, dict) and "role" in item for item in value)
+        ):
+            return self._text(line, value[-1])  # of a prompt given as messages, the last is what is answered
         if isinstance(value, dict) and any(key in value for key in _TEXT_KEYS):
             return self._text(line, _first(value, _TEXT_KEYS))
         if isinstance(value, dict | list | bytes):

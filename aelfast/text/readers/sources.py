@@ -60,8 +60,8 @@ class Source:
             lines = enumerate(read_lines(path, options.encoding), 1)
             return ((number, line, line) for number, line in lines if line.strip())
         if self.format == "demo":
-            files = (Source(self.name, "yaml", (path,)).pairs(ReadOptions(), drops) for path in self.paths)
-            return demo.small_talk(files, drops)
+            files = (Source(self.name, "yaml", (path,)).pairs(ReadOptions(), Drops()) for path in self.paths)
+            return demo.small_talk(files)
         records = Records(f"{path} {self.place}", options, drops)
         if self.format == "parquet":
             return records.read(structured.parquet_records(path))
@@ -108,7 +108,7 @@ def _detect(path: Path, options: ReadOptions) -> str:
     lines = tables.first_lines(read_lines(path, options.encoding))
     filled = [line for line in lines if line.strip()]
     tabbed = sum("\t" in line for line in filled) >= len(filled) / 2
-    if delimiter := tables.headed_delimiter(lines if suffix == "tsv" or tabbed else filled[:2], options):
+    if delimiter := tables.headed_delimiter(lines, options):
         return "tsv" if delimiter == "\t" or tabbed else "csv"
     if (
         suffix in ("tsv", "tab")
@@ -159,18 +159,13 @@ def _pair_up(sources: list[Source], options: ReadOptions) -> list[Source]:
 def find_sources(data: Paths, options: ReadOptions, language: str = "en") -> list[Source]:
     names = as_list(data)
     if options.format == "parallel" and len(names) > 1:
-        paths = [existing_file(name) for name in names]
-        if len(paths) % 2:
-            raise UserError(
-                f"--format parallel takes files in twos, source then target, but got {len(paths)}"
-            )
-        return [_parallel(*paths[index : index + 2]) for index in range(0, len(paths), 2)]
+        return [_parallel(*pair) for pair in parallel.in_twos([existing_file(name) for name in names])]
     sources = []
     for name in names:
         if name == "demo" and not Path(name).is_file():
             sources.append(Source(name, "demo", demo.demo_files(language)))
         else:
             path = existing_file(name)
-            stated = "lines" if options.format == "parallel" else options.format
+            stated = None if options.format == "parallel" else options.format
             sources.append(Source(name, stated or _detect(path, options), (path,)))
     return _pair_up(sources, options)

@@ -91,7 +91,7 @@ class _JsonStream:
             if end < len(self.text) or not self._read_more():  # a number may go on in the next piece
                 break
         line = self.line
-        brackets = end - self.at > 2 * MAX_DEPTH and sum(self.text.count(mark, self.at, end) for mark in "[{")
+        brackets = self.text.count("[", self.at, end) + self.text.count("{", self.at, end)
         if brackets > MAX_DEPTH and _depth(value) > MAX_DEPTH:
             raise _too_deep(self.path, line)
         self.advance(end)
@@ -138,7 +138,8 @@ def _check_yaml(path: Path, text: str) -> None:
     open_: list[tuple[str | None, int, int]] = []  # anchor, the size at its start, the deepest level inside
     size = aliased = 0
     for event in yaml.parse(text, _LOADER):
-        line, anchor, depth = event.start_mark.line + 1, getattr(event, "anchor", None), len(open_)
+        line = event.start_mark.line + 1 if event.start_mark else 1
+        anchor, depth = getattr(event, "anchor", None), len(open_)
         if isinstance(event, yaml.AliasEvent):
             repeated, levels = sizes.get(anchor or "", (MAX_RECORD, 0))
             size, aliased, depth = size + repeated, aliased + repeated, depth + levels
