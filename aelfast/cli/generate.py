@@ -22,8 +22,8 @@ def run(args: argparse.Namespace) -> None:
     bot = load(args.run, args.device, **decoding.options(args))
     # A block is what had arrived, so a pipe or a terminal is answered before more is asked of it.
     blocks = read_line_blocks(None if args.file in (None, "-") else Path(args.file), args.encoding)
-    for index, queries in enumerate(blocks):
+    replies = (reply for queries in blocks for reply in bot.stream(queries, batch_size=args.batch_size))
+    for index, reply in enumerate(replies):
         if index == 0:
             say(f"Running on {bot.describe()}")
-        for reply in bot.stream(queries, batch_size=args.batch_size):
-            print(printable(reply), flush=True)
+        print(printable(reply), flush=True)

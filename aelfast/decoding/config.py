@@ -2,12 +2,14 @@
 
 import math
 from dataclasses import dataclass
+from numbers import Integral, Real
 
 from aelfast.errors import UserError
 
 _LIMITS = {
     "beam": (1, 1000),
     "n_best": (1, 1000),
+    "temperature": (0.001, 1000),
     "top_k": (0, 1000),
     "min_length": (0, 1000),
     "max_length": (1, 1000),
@@ -49,13 +51,11 @@ class DecodeConfig:
 
     def __post_init__(self) -> None:
         for name, (low, high) in _LIMITS.items():
+            value, whole = getattr(self, name), isinstance(getattr(DecodeConfig, name), int)
+            if not isinstance(value, Integral if whole else Real):
+                raise UserError(f"decoding.{name} must be a {'whole ' * whole}number, not {value!r}")
             if not low <= getattr(self, name) <= high:
-                raise UserError(f"decoding.{name} must be from {low} to {high}, not {getattr(self, name)}")
-        if not 1e-3 <= self.temperature <= 1e3:
-            raise UserError(
-                f"decoding.temperature must be from 0.001 to 1000, not {self.temperature}; "
-                "for the likeliest word at each step, use a beam of 1"
-            )
+                raise UserError(f"decoding.{name} must be from {low} to {high}, not {value}")
         if self.min_length > self.max_length:
             raise UserError(
                 f"decoding.min_length ({self.min_length}) is above decoding.max_length ({self.max_length})"

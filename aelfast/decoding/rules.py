@@ -26,14 +26,18 @@ def banned_words(length: int, config: DecodeConfig) -> np.ndarray:
     return np.array([PAD, UNK, GO] if length >= config.min_length else [PAD, UNK, GO, END])
 
 
-def blocked_words(replies: np.ndarray, config: DecodeConfig) -> np.ndarray:
-    """(R, M), filled up with `PAD`: the ids that would repeat an n-gram of each of `replies` (R, T)."""
-    size, length = config.no_repeat_ngram, replies.shape[1]
-    if not 0 < size <= length:
-        return replies[:, :0]
-    grams = np.lib.stride_tricks.sliding_window_view(replies, size, axis=1)
-    repeats = (grams[..., :-1] == replies[:, None, length - size + 1 :]).all(2)
-    return np.where(repeats, grams[..., -1], PAD)
+def blocked_words(replies: np.ndarray, scorer: Scorer) -> np.ndarray:
+    """(R, M), filled up with `PAD`: the further ids that may not follow each of `replies` (R, T)."""
+    size, length = scorer.config.no_repeat_ngram, replies.shape[1]
+    blocked = [replies[:, :0]]
+    if openers := scorer.tables.models[0].openers:
+        # An opener has no text, so a reply of nothing else would be empty.
+        blocked.append(np.where(np.isin(replies[:, -1:], openers), END, PAD))
+    if 0 < size <= length:
+        grams = np.lib.stride_tricks.sliding_window_view(replies, size, axis=1)
+        repeats = (grams[..., :-1] == replies[:, None, length - size + 1 :]).all(2)
+        blocked.append(np.where(repeats, grams[..., -1], PAD))
+    return np.concatenate(blocked, axis=1)
 
 
 def best_words(scorer: Scorer, replies: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
@@ -44,7 +48,7 @@ def best_words(scorer: Scorer, replies: np.ndarray, k: int) -> tuple[np.ndarray,
     if replies.shape[1] == scorer.config.max_length:
         ends = np.full(len(replies), END)
         return scorer.of(ends)[:, None], ends[:, None]
-    banned, blocked = banned_words(replies.shape[1], scorer.config), blocked_words(replies, scorer.config)
+    banned, blocked = banned_words(replies.shape[1], scorer.config), blocked_words(replies, scorer)
     scores, words = scorer.top(k + len(banned) + int((blocked != PAD).sum(1).max()))
     forbidden = (words[..., None] == banned).any(2) | (words[..., None] == blocked[:, None]).any(2)
     return np.where(forbidden, -np.inf, scores), words

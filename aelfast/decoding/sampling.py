@@ -40,7 +40,7 @@ def sample(scorer: Scorer, streams: Sequence[np.random.Generator]) -> list[list[
 
 
 def _among_all(scorer: Scorer, replies: np.ndarray, uniforms: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    banned, blocked = banned_words(replies.shape[1], scorer.config), blocked_words(replies, scorer.config)
+    banned, blocked = banned_words(replies.shape[1], scorer.config), blocked_words(replies, scorer)
     log_probs, words = scorer.draw(uniforms[:, 0], banned)
     # A sweep has one bias for all rows, so a row that drew one of its blocked words draws again, alone and
     # without them. The two draws together follow the distribution over the allowed words exactly.

@@ -1,6 +1,6 @@
 """Kim et al.'s generator: a bidirectional encoder, and a decoder with Bahdanau attention."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from aelfast.models.config import ModelConfig
-from aelfast.models.generator import Generator, State, TiedProjection
+from aelfast.models.generator import EMBEDDING_STD, Generator, State, TiedProjection
 from aelfast.models.sequences import pack, pad, with_data
 from aelfast.models.syllables import SyllableCNN
 from aelfast.nn import GRU, AttentionGRU, Rollout
@@ -17,23 +17,44 @@ from aelfast.ops.linear_topk import linear_topk
 from aelfast.text.batches import Batch, Tokens
 from aelfast.text.vocabulary import END, GO, PAD
 
+# With its gate wide open and the attention sharp, the read-out starts by adding this to that word's logit.
+_COPY_LOGIT = 36.0
+
 
 class AttentionSeq2Seq(Generator):
-    """For word, syllable or mixed units; the last if `syllable_count` is not 0.
+    """For word, syllable or mixed units; the last if there are `openers`.
 
-    The decoder's state and context are read out into the space of the embeddings, and the embedding table
-    is the softmax's weight. Copying is then one map for all words, and need not be learned word by word.
+    The softmax's weight is the embedding table, and the memory holds each word's vector beside the encoder's
+    states. So one gate on the attended vector copies any word, and need not be learned word by word.
     """
 
-    def __init__(self, config: ModelConfig, vocabulary_size: int, syllable_count: int) -> None:
+    def __init__(self, config: ModelConfig, vocabulary_size: int, openers: Sequence[int] = ()) -> None:
         super().__init__(config, vocabulary_size)
         width, hidden = config.embedding_size, config.hidden_size
-        self.syllables = SyllableCNN(config, syllable_count) if syllable_count else None
+        self.openers = openers
+        self.memory_size = 2 * hidden + width
+        self.copy_gain = _COPY_LOGIT / (width * EMBEDDING_STD**2)
+        self.syllables = SyllableCNN(config) if openers else None
         self.encoder = GRU(width, hidden, bidirectional=True)
         self.bridge = nn.Linear(2 * hidden, hidden)
-        self.decoder = AttentionGRU(width, hidden, 2 * hidden, hidden)
-        self.readout = nn.Linear(3 * hidden, width)
+        self.decoder = AttentionGRU(width, hidden, self.memory_size, hidden)
+        self.readout = nn.Linear(hidden + self.memory_size, 2 * width)
         self.projection = TiedProjection(self.embedding)
+
+    @torch.no_grad()
+    def start_spelling(self, syllable_ids: Sequence[int]) -> None:
+        """Give each syllable a row that repeats the short embedding which the CNN reads from its start.
+
+        The CNN starts by laying a word's syllables side by side. Opening the read-out's gate on one such
+        stretch of the vector then says that syllable, and the decoder need only learn to count.
+        """
+        if self.syllables is None:
+            return
+        table, size = self.embedding.weight, self.syllables.size
+        # Of equal length, since a softmax can never put a short vector among longer ones first.
+        codes = F.normalize(table[list(syllable_ids), :size]) * 2 * EMBEDDING_STD * size**0.5
+        table[list(syllable_ids)] = codes[:, torch.arange(table.shape[1]) % size]
+        self.syllables.start_as_speller()
 
     def embed_queries(self, queries: Tokens) -> Tensor:
         return self._spell(self.embedding(queries.ids), queries)
@@ -45,12 +66,12 @@ class AttentionSeq2Seq(Generator):
 
     def advance(self, inputs: Tensor, state: State) -> tuple[Tensor, State]:
         states, contexts = self.decoder(inputs[:, None], state.hidden, state.memory)
-        return self.readout(torch.cat([states, contexts], dim=2)[:, 0]), State(states[:, 0], state.memory)
+        return self._read_out(torch.cat([states, contexts], dim=2)[:, 0]), State(states[:, 0], state.memory)
 
     def teacher_force(self, inputs: PackedSequence, state: State) -> Tensor:
         padded, lengths = nn.utils.rnn.pad_packed_sequence(inputs, batch_first=True)
         states, contexts = self.decoder(padded, state.hidden, state.memory, lengths.to(padded.device))
-        return self.readout(pack(torch.cat([states, contexts], dim=2), lengths).data)
+        return self._read_out(pack(torch.cat([states, contexts], dim=2), lengths).data)
 
     def decoder_parameters(self) -> Iterator[nn.Parameter]:
         return self.decoder.parameters()
@@ -66,10 +87,10 @@ class AttentionSeq2Seq(Generator):
         forward = self._read(words, batch.query)[0].data[:, :hidden]
         next_words = pack(F.pad(batch.query.ids[:, 1:], (0, 1), value=PAD), batch.query.lengths)
         nothing = self.decoder.prepare(
-            forward.new_zeros(rows, 1, 2 * hidden), torch.ones_like(batch.query.lengths)
+            forward.new_zeros(rows, 1, self.memory_size), torch.ones_like(batch.query.lengths)
         )
         features = [
-            F.linear(forward, self.readout.weight[:, :hidden], self.readout.bias),
+            self._read_out(F.pad(forward, (0, self.memory_size))),
             self.teacher_force(inputs, State(forward.new_zeros(rows, hidden), nothing)),
         ]
         loss = self.cross_entropy(torch.cat(features), torch.cat([next_words.data, targets.data]), "sum")
@@ -112,15 +133,24 @@ class AttentionSeq2Seq(Generator):
         return Rollout(embeddings, words, lengths)
 
     def _read(self, words: PackedSequence, queries: Tokens) -> tuple[PackedSequence, Tensor]:
-        """The encoder's states (N, 2H), and the last of each direction (2, B, H)."""
+        """Each word's two encoder states and own vector (N, 2H + D), and the last states (2, B, H)."""
         if queries.spellings is not None:
             words = pack(self._spell(pad(words), queries), queries.lengths)
-        return self.encoder(with_data(words, self.dropout(words.data)))
+        vectors = self.dropout(words.data)
+        states, last = self.encoder(with_data(words, vectors))
+        return with_data(words, torch.cat([states.data, vectors.to(last.dtype)], dim=1)), last
+
+    def _read_out(self, joined: Tensor) -> Tensor:
+        """The features (N, D) of the decoder's states and contexts, `joined` (N, 3H + D)."""
+        free, gate = self.readout(joined).chunk(2, dim=1)
+        # The shift leaves the gate mostly shut at first.
+        return free + self.copy_gain * (gate - 1).sigmoid() * joined[:, -free.shape[1] :]
 
     def _spell(self, embedded: Tensor, queries: Tokens) -> Tensor:
         """`embedded` (B, S, D), with the syllable CNN's vector in the place of each open word."""
         spellings = queries.spellings
         if self.syllables is None or spellings is None:
             return embedded
-        vectors = self.syllables(spellings.syllables)
+        syllables = self.embedding(spellings.syllables)[..., : self.syllables.size]
+        vectors = self.syllables(syllables, (spellings.syllables != PAD).sum(1))
         return embedded.index_put((spellings.rows, spellings.columns), vectors.to(embedded.dtype))

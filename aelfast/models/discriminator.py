@@ -67,7 +67,7 @@ class PooledConvolution(nn.Module):
     def _taps(self, words: Tensor) -> Iterator[tuple[tuple[Tensor, ...], Tensor]]:
         """Per convolution: the products (N, filters) of `words` (N, D) at each offset, and the bias."""
         weights = [layer.get_parameter("weight") for layer in self.convolutions]
-        stacked = torch.cat([weight.permute(2, 0, 1).flatten(0, 1) for weight in weights])
+        stacked = torch.cat([tap for weight in weights for tap in weight.unbind(2)])
         products = F.linear(words, stacked).split(self.filters, dim=1)
         for layer, weight in zip(self.convolutions, weights, strict=True):
             taps, products = products[: weight.shape[2]], products[weight.shape[2] :]

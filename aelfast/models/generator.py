@@ -1,7 +1,7 @@
 """What every model of replies offers to the trainer and to the decoder."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -57,10 +57,14 @@ class Generator(nn.Module, ABC):
     """p(reply | query), as the softmax of `projection` on the features of a recurrent decoder."""
 
     projection: nn.Linear | TiedProjection
+    # With mixed units, the ids that have no text and announce a word in syllables.
+    openers: Sequence[int] = ()
 
     def __init__(self, config: ModelConfig, vocabulary_size: int) -> None:
         super().__init__()
-        table = torch.empty(vocabulary_size, config.embedding_size).normal_(std=EMBEDDING_STD)
+        # Not normal_, which on the meta device takes a second to import torch's compiler.
+        bound = EMBEDDING_STD * 3**0.5
+        table = torch.empty(vocabulary_size, config.embedding_size).uniform_(-bound, bound)
         self.embedding = nn.Embedding.from_pretrained(table, freeze=False)
         self.dropout = nn.Dropout(config.dropout)
 

@@ -1,5 +1,7 @@
 """All the networks of a run, and their first weights."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -18,13 +20,13 @@ from aelfast.text.vectors import read_vectors
 class Networks(nn.Module):
     """The generator and whichever others the config asks for; the rest are None."""
 
-    def __init__(self, config: ModelConfig, vocabulary_size: int, syllable_count: int = 0) -> None:
+    def __init__(self, config: ModelConfig, vocabulary_size: int, openers: Sequence[int] = ()) -> None:
         super().__init__()
         self.config = config
         self.generator: Generator
         if config.architecture == "attention":
-            self.generator = AttentionSeq2Seq(config, vocabulary_size, syllable_count)
-        elif syllable_count:
+            self.generator = AttentionSeq2Seq(config, vocabulary_size, openers)
+        elif openers:
             raise UserError('mixed units need the syllable CNN of model.architecture = "attention"')
         else:
             self.generator = Seq2Seq(config, vocabulary_size)
@@ -35,14 +37,17 @@ class Networks(nn.Module):
 
     @torch.no_grad()
     def initialise(self, counts: Tensor, codec: Codec) -> None:
-        """Start the softmaxes at the frequencies `counts` (V,), and the embeddings at the config's vectors.
+        """Give new networks the starting weights that depend on the data.
 
-        Adam moves a bias by about its rate a step, so these would take thousands of steps to learn.
+        The softmaxes start at the frequencies `counts` (V,): Adam moves a bias by about its rate a step, so
+        it would take thousands of steps to learn them.
         """
         smoothed = counts.double() + 0.1
         models = [model for model in (self.generator, self.language_model) if model is not None]
         for model in models:
             model.projection.bias.copy_((smoothed / smoothed.sum()).log())
+        if isinstance(self.generator, AttentionSeq2Seq):
+            self.generator.start_spelling(codec.syllable_ids)
         if self.config.vectors:
             ids, vectors = _word_vectors(self.config, codec)
             for model in models:
@@ -67,4 +72,4 @@ def _word_vectors(config: ModelConfig, codec: Codec) -> tuple[list[int], Tensor]
 
 def build(config: ModelConfig, codec: Codec) -> Networks:
     """New networks for `codec`'s vocabulary, drawn from torch's seed."""
-    return Networks(config, len(codec), codec.syllable_count)
+    return Networks(config, len(codec), codec.opener_ids)

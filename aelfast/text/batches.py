@@ -11,7 +11,7 @@ class Spellings(NamedTuple):
 
     rows: Tensor  # (N,); word n stands at ids[rows[n], columns[n]], which holds UNK
     columns: Tensor  # (N,)
-    syllables: Tensor  # (N, L), L >= 1, padded with 0; ids below `Codec.syllable_count`
+    syllables: Tensor  # (N, L), L >= 1, ids of the vocabulary, padded with PAD
 
     def to(self, device: torch.device | str) -> "Spellings":
         return Spellings(*(tensor.to(device) for tensor in self))

@@ -33,16 +33,15 @@ class Codec:
         self.vocabulary = vocabulary
         self.config = vocabulary.config
         self.common_words = vocabulary.common_words
-        # The encoder's syllable table has padding, the unknown syllable, and then the spelling units.
-        spelled = [id_ for id_, unit in enumerate(vocabulary.units, SPECIALS) if unit.mark == SPELLED]
-        self.syllable_count = len(spelled) + 2 if self.config.units == "mixed" else 0
-        self._syllable_ids = np.full(len(vocabulary), UNK)
-        self._syllable_ids[spelled] = np.arange(len(spelled)) + 2
+        # A mixed vocabulary spells an open word as an opener and syllables. Others have neither.
+        units = list(enumerate(vocabulary.units, SPECIALS))
+        self.syllable_ids = [id_ for id_, unit in units if unit.mark == SPELLED]
+        self.opener_ids = [id_ for id_, unit in units if not unit.text]
 
     @classmethod
     def from_texts(cls, texts: Iterable[str], config: TextConfig) -> "Codec":
         """A codec for a few texts in memory. `corpus.prepare` builds one from files."""
-        counts = Counter(word for words in analyse(texts, config.language) for word in words)
+        counts = Counter(word for words in analyse(texts, config.language) for word in words).most_common()
         return cls(build_vocabulary(counts, commonest_words(counts), config))
 
     @classmethod
@@ -89,7 +88,6 @@ class Codec:
         positions = np.flatnonzero(is_open)
         rows = np.searchsorted(words.offsets, positions, side="right") - 1
         spelled = units.take(positions)
-        spelled = Ragged(self._syllable_ids[spelled.values], spelled.offsets)
         syllables = spelled.padded(int(spelled.lengths.max(initial=2)))[:, 1:].copy()  # without the opener
         spellings = Spellings(*map(torch.from_numpy, (rows, positions - words.offsets[rows], syllables)))
         return _tokens(Ragged(ids, words.offsets), spellings)

@@ -138,7 +138,7 @@ def test_an_open_word_is_one_position_for_the_encoder_and_syllables_for_the_deco
     assert queries.ids[rows, columns].tolist() == [UNK, UNK]
     assert spelled[0].tolist() == spelled[1].tolist()
     assert len(set(spelled[0].tolist())) == 2
-    assert 1 < spelled.min() <= spelled.max() < codec.syllable_count
+    assert set(spelled.flatten().tolist()) <= set(codec.syllable_ids)
     assert codec.encode_queries(["학교에"]).spellings.syllables.shape == (0, 1)
 
 
@@ -178,7 +178,7 @@ def test_a_codec_is_saved_and_a_damaged_one_is_refused(tmp_path):
     codec.save(tmp_path)
     loaded = Codec.load(tmp_path, codec.config)
     assert loaded.encode_replies(texts).ids.equal(codec.encode_replies(texts).ids)
-    assert (loaded.common_words, loaded.syllable_count) == (codec.common_words, codec.syllable_count)
+    assert (loaded.common_words, loaded.syllable_ids) == (codec.common_words, codec.syllable_ids)
     for damaged in ('{"units": [["a"', "[]", '{"units": [[1, 0]], "common_words": []}'):
         (tmp_path / "vocabulary.json").write_text(damaged)
         with pytest.raises(UserError, match="damaged"):
