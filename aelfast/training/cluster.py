@@ -1,13 +1,17 @@
 """The processes that train together. With one process, every method here is a plain call."""
 
 import atexit
+import gc
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from accelerate import Accelerator, DistributedDataParallelKwargs
+
+# Imported after the process group exists, this module would keep it alive in default arguments; see `_leave`.
+import torch.distributed.nn
+from accelerate import Accelerator, DistributedDataParallelKwargs, PartialState
 from accelerate.utils import broadcast_object_list, gather_object
 from torch import Tensor, nn
 from tqdm import tqdm
@@ -37,7 +41,7 @@ class Cluster:
         self.is_main = self.rank == 0
         self.parts = max(config.accumulate, self.accelerator.gradient_accumulation_steps)
         if self.size > 1:
-            atexit.register(self.accelerator.state.destroy_process_group)
+            atexit.register(_leave)
         auto = config.precision == "auto"
         self.dtype: torch.dtype = kernels.precision(self.device) if auto else getattr(torch, config.precision)
 
@@ -97,6 +101,12 @@ class Cluster:
         )
 
 
+def _leave() -> None:
+    """End the process group's threads while Python can still serve them. Later, they abort the process."""
+    gc.collect()
+    PartialState().destroy_process_group()
+
+
 class Backward:
     """Runs losses forward and backward, and sums their gradients over the processes."""
 
@@ -104,9 +114,9 @@ class Backward:
         self.cluster = cluster
         self.objective: nn.Module = _Objective(networks)
         if cluster.size > 1 and any(parameter.requires_grad for parameter in networks.parameters()):
-            # The stage before must let go of the parameters first.
-            cluster.accelerator.free_memory()
             self.objective = cluster.accelerator.prepare_model(self.objective)
+            # Collects the wrapper of the stage before, and drops Accelerate's hold on this one.
+            cluster.accelerator.free_memory()
 
     def __call__(self, compute: Callable[[], Losses], weight: float, *, last: bool) -> Losses:
         """Add `weight` times the gradient of `compute()["loss"]`. The `last` call of a step communicates."""

@@ -42,6 +42,10 @@ class Optimizer:
         vars(self.inner)["grad_scale"] = scale
         self.inner.param_groups[0]["lr"] = self.rate * rate_share
         self.inner.step()
+        # The momentum of a word that stays unused decays into denormal numbers, which CPUs handle slowly.
+        for state in map(self.inner.state.get, self._kept):
+            if state and "exp_avg" in state and state["step"] % 100 == 0:
+                torch.hardshrink(state["exp_avg"], 1e-25, out=state["exp_avg"])
 
     def zero_grad(self) -> None:
         for parameter in self.parameters:

@@ -51,23 +51,29 @@ class Output:
         except Timeout:
             raise UserError(f"another trainer is writing {self.path}") from None
         self.check(manifest.config, overwrite)
-        self.manifest, checkpoint = manifest, None
-        if overwrite:
-            self._clear()
-        elif (self.path / MANIFEST).exists():
+        self.manifest = manifest
+        checkpoint = None
+        if (self.path / MANIFEST).exists():
             old = Run.open(self.path)
-            self._refuse(old, _other_inputs(old, manifest))
-            if old.summary().finished:
-                return old
-            checkpoint = self.checkpoints.load()
-            if checkpoint is None and (self.path / WEIGHTS).exists():
+            differences = _differences(old.config, manifest.config) + _other_inputs(old, manifest)
+            if not overwrite:
+                self._refuse(old, differences)
+                if old.summary().finished:
+                    return old
+            # A command with --overwrite resumes its own unfinished work, like any other.
+            if not differences and not old.summary().finished:
+                checkpoint = self.checkpoints.load()
+            if checkpoint is None and (self.path / WEIGHTS).exists() and not overwrite:
                 raise UserError(
                     f"{self.path} has no checkpoint that can be read; train from its best weights with "
                     "--from and another --out, or start again with --overwrite"
                 )
         if checkpoint is None:
+            # Only what a trainer wrote is removed.
+            for file in (*self.checkpoints.files(), self.path / WEIGHTS):
+                file.unlink(missing_ok=True)
             self._write_manifest(manifest)
-            codec.save(self.path)
+        write_atomically(self.path / VOCABULARY, codec.vocabulary.to_json().encode())
         self._log = Log(self.path, checkpoint.progress.log_size if checkpoint else 0)
         return checkpoint
 
@@ -126,11 +132,6 @@ class Output:
 
     def _write_manifest(self, manifest: Manifest) -> None:
         write_atomically(self.path / MANIFEST, json.dumps(asdict(manifest), indent=1).encode() + b"\n")
-
-    def _clear(self) -> None:
-        """Remove what a trainer wrote, and nothing else. The manifest stays until a new one replaces it."""
-        for file in (*self.checkpoints.files(), *(self.path / name for name in (WEIGHTS, VOCABULARY, LOG))):
-            file.unlink(missing_ok=True)
 
     def _refuse(self, old: Run, differences: list[str]) -> None:
         if differences:

@@ -54,6 +54,11 @@ def train(job: Job) -> Run | None:
     trainer = Trainer(job, config, origin)
     try:
         return trainer.run()
+    except RuntimeError as error:
+        # On a CPU, torch reports this as a plain RuntimeError.
+        if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
+            raise
+        raise UserError("out of memory; raise machine.accumulate, or lower the model's sizes") from None
     finally:
         trainer.output.release()
 
@@ -103,7 +108,7 @@ class Trainer:
 
     def _check_inputs(self) -> None:
         job, config = self.job, self.config
-        readers = [name for name in config.stages if name in ("mimic", "lm_pretraining")]
+        readers: list[str] = [name for name in config.stages if name in ("mimic", "lm_pretraining")]
         readers += ["mle"] if config.mle.lm_weight and "mle" in config.stages else []
         needing = [name for name in readers if name not in self.inherited]
         if needing and not job.text:

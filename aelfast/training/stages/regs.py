@@ -34,11 +34,9 @@ class Regs(Adversarial):
         }
 
     def phases(self, step: int) -> list[Phase]:
-        losses = [self.discriminator_loss] * self.config.regs.discriminator_steps
-        return [
-            Phase(loss, self.pairs)
-            for loss in (*losses, self.policy_loss, partial(teacher_forced, self.generator))
-        ]
+        judging = [Phase(self.discriminator_loss, self.pairs)] * self.config.regs.discriminator_steps
+        teaching = Phase(partial(teacher_forced, self.generator), self.pairs)
+        return [*judging, Phase(self.policy_loss, self.pairs), teaching]
 
     def policy_loss(self, batch: Batch, totals: Totals) -> Losses:
         sampled = Batch(batch.query, self.sample(batch.query))

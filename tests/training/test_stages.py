@@ -1,0 +1,248 @@
+"""The stages' losses and the optimiser, against plain transcriptions."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+
+from aelfast.runs import Run
+from aelfast.runs.config import GuardConfig, StageConfig
+from aelfast.text.batches import Batch
+from aelfast.text.vocabulary import END
+from aelfast.training import guard
+from aelfast.training.optimizer import Optimizer
+from aelfast.training.stages.ael import Ael
+from aelfast.training.stages.base import Totals
+from aelfast.training.steps import Stepper
+from tests.helpers import train_tiny
+from tests.training.support import changed, gradients, make_stage, records
+
+ROWS = np.array([0, 12, 22, 30, 87])
+QUIET = {"ael.noise_variance": 0.0}
+
+
+def assert_same_gradients(found, expected):
+    assert found.keys() == expected.keys()
+    assert any(gradient.any() for gradient in expected.values())
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "name"),
+    [("seq2seq", "mle"), ("mixed-lm", "lm_pretraining"), ("gan-ael", "ael"), ("gan-ael-paper", "ael")],
+)
+def test_replies_of_1_and_20_tokens_give_one_gradient_however_they_are_accumulated(tmp_path, recipe, name):
+    pairs = [("hi there", "yes"), ("tell me more", " ".join(["very", "long"] * 10))]
+    found = []
+    for parts in (1, 2, 3):
+        stepper = make_stage(tmp_path, recipe, name, QUIET | {"machine.accumulate": parts}, pairs)
+        losses, _ = stepper.add_gradients(stepper.stage.phases(4)[0], np.arange(2))
+        found.append((losses, gradients(stepper.stage.networks)))
+    for losses, accumulated in found[1:]:
+        assert losses == pytest.approx(found[0][0], rel=1e-5)
+        assert_same_gradients(accumulated, found[0][1])
+
+
+@pytest.mark.parametrize("kind", ["adam", "sgd"])
+@pytest.mark.parametrize("clip", [0.01, 1000.0])
+def test_the_optimiser_equals_clipping_and_a_plain_step(kind, clip):
+    torch.manual_seed(0)
+    ours = torch.nn.Sequential(torch.nn.Embedding(50, 6), torch.nn.Linear(6, 3))
+    plain = copy.deepcopy(ours)
+    optimizer = Optimizer(ours.parameters(), 0.1, StageConfig(optimizer=kind, clip=clip), [ours[0]])
+    stock = (torch.optim.Adam if kind == "adam" else torch.optim.SGD)(plain.parameters(), lr=0.05)
+    for scale, ids in zip([1, 30, 0.1, 5], torch.randint(50, (4, 20)), strict=True):
+        for network in (ours, plain):
+            (scale * network(ids).square().mean()).backward()
+        optimizer.step(optimizer.gradient_norm(), 0.5)
+        optimizer.zero_grad()
+        torch.nn.utils.clip_grad_norm_(plain.parameters(), clip)
+        stock.step()
+        stock.zero_grad()
+    torch.testing.assert_close(ours.state_dict(), plain.state_dict(), rtol=1e-4, atol=1e-5)
+
+
+def test_an_unused_words_momentum_ends_at_zero_and_is_never_denormal():
+    table = torch.nn.Embedding(2, 3)
+    optimizer = Optimizer(table.parameters(), 1e-3, StageConfig(), [table])
+    for step in range(1000):
+        table(torch.tensor([min(step, 1)])).sum().backward()
+        optimizer.step(optimizer.gradient_norm(), 1.0)
+        optimizer.zero_grad()
+        momentum = optimizer.inner.state[table.weight]["exp_avg"][0, 0]
+        assert momentum == 0 or momentum > torch.finfo().tiny
+    assert momentum == 0
+
+
+@pytest.mark.parametrize("recipe", ["gan-ael", "gan-ael-paper"])
+def test_each_player_gets_the_gradient_of_its_own_loss_alone(tmp_path, recipe):
+    stepper = make_stage(tmp_path, recipe, "ael", QUIET | {"ael.length_weight": 0.0})
+    stage, batch = stepper.stage, stepper.stage.pairs.batch(ROWS)
+    stepper.add_gradients(stage.phases(4)[0], ROWS)
+    found, generator, judge = gradients(stage.networks), stage.generator, stage.discriminator
+
+    fake = stage.rollout(batch)
+    query = judge.query_features(generator.embedding(batch.query.ids), batch.query.lengths)
+    real = judge.reply_features(generator.embedding(batch.reply.ids), batch.reply.lengths)
+    generated = judge.reply_features(fake.embeddings, fake.lengths)
+    believed = judge(query, generated).sigmoid()
+    if recipe == "gan-ael-paper":
+        assert torch.equal(fake.lengths, batch.reply.lengths)
+        generators = (real - generated).norm(dim=1).mean()
+    else:
+        generators = -believed.log().mean() + 3 * generator.loss(batch)[0] / batch.reply.lengths.sum()
+    judges = -(judge(query, real).sigmoid().log() + (1 - believed).log()).mean()
+    stage.networks.zero_grad()
+    generators.backward(inputs=list(generator.cell.parameters()), retain_graph=True)
+    judges.backward(inputs=list(judge.parameters()))
+    assert_same_gradients(found, gradients(stage.networks))
+
+
+def test_the_papers_discriminator_steps_every_fifth_batch(tmp_path):
+    stepper, moved = make_stage(tmp_path, "gan-ael-paper", "ael"), []
+    weight = stepper.stage.discriminator.head[0].weight
+    for step in range(10):
+        before = weight.clone()
+        stepper.step(step, 1.0)
+        moved += [] if torch.equal(before, weight) else [step + 1]
+    assert moved == [5, 10]
+
+
+def test_the_length_term_lengthens_replies(tmp_path):
+    def length_after(weight):
+        settings = {"ael.length_weight": weight, "ael.mle_weight": 0.0, "ael.learning_rate": 0.02}
+        stepper = make_stage(tmp_path, "gan-ael", "ael", QUIET | settings)
+        # A blind discriminator gives no gradient, and this bias ends every reply at once.
+        stepper.stage.discriminator.head[2].weight.data.zero_()
+        stepper.optimizers["discriminator"].rate = 0.0
+        stepper.stage.generator.projection.bias.data[END] = 1.2
+        return [stepper.step(step, 1.0).values["length"] for step in range(30)][-1]
+
+    assert length_after(0.0) < 1
+    assert length_after(1.0) > 4
+
+
+@pytest.mark.parametrize("reward", ["completions", "prefixes"])
+def test_a_whole_replys_reward_is_the_discriminators_belief(tmp_path, reward):
+    stage = make_stage(tmp_path, "adver-regs", "regs", {"regs.reward": reward}).stage
+    batch = stage.pairs.batch(ROWS)
+    rewards, lengths = stage.rewards(batch), batch.reply.lengths
+    belief = stage.discriminator(stage.query_features(batch.query), stage.reply_features(batch.reply))
+    torch.testing.assert_close(rewards[torch.arange(len(ROWS)), lengths - 1], belief.sigmoid())
+    assert torch.equal((rewards > 0).sum(1), lengths)
+
+
+def test_the_policy_learns_what_is_rewarded_and_the_baseline_its_mean(tmp_path, monkeypatch):
+    settings = {"regs.learning_rate": 0.03, "regs.baseline_rate": 0.03, "regs.batch_size": 64}
+    stepper = make_stage(tmp_path, "adver-regs", "regs", settings)
+    stage, policy = stepper.stage, stepper.stage.phases(0)[-2]
+    monkeypatch.setattr(stage, "phases", lambda step: [policy])
+    monkeypatch.setattr(stage, "rewards", lambda sampled: (sampled.reply.ids % 2).float())
+    # The decoder's state is all that is trained, so it must be able to sway the softmax.
+    stage.generator.projection.weight.data *= 4
+    steps = [stepper.step(step, 1.0).values for step in range(60)]
+    assert steps[-1]["reward"] > steps[0]["reward"] + 0.1
+    batch = stage.pairs.batch(np.arange(64))
+    sampled = Batch(batch.query, stage.sample(batch.query))
+    values = stage.baseline(stage.generator.score(sampled).features)[:, :-1]
+    assert values[sampled.reply.ids[:, :-1] > 0].mean().item() == pytest.approx(steps[-1]["reward"], abs=0.1)
+
+
+def test_a_regs_step_is_discriminator_steps_then_policy_then_teacher_forcing(tmp_path):
+    stepper = make_stage(tmp_path, "adver-regs", "regs", {"regs.discriminator_steps": 5})
+    stepper.step(0, 1.0)
+    counts = {name: int(optimizer.state()["0.step"]) for name, optimizer in stepper.optimizers.items()}
+    assert counts == {"discriminator": 5, "generator": 2, "baseline": 1}
+
+
+@pytest.mark.parametrize(
+    ("recipe", "settings"),
+    [("gan-ael", {}), ("gan-ael-paper", {}), ("adver-regs", {}), ("adver-regs", {"regs.reward": "prefixes"})],
+)
+def test_the_discriminator_learns_to_spot_an_untrained_generator(tmp_path, recipe, settings):
+    stepper = make_stage(tmp_path, recipe, "discriminator", settings | {"discriminator.learning_rate": 0.02})
+    for step in range(60):
+        stepper.step(step, 1.0)
+    assert stepper.stage.validate(60)["discriminator_accuracy"] > 0.85
+
+
+def test_the_language_models_loss_can_go_on_beside_the_dialogues(tmp_path):
+    stepper = make_stage(tmp_path, "mixed-lm", "mle", {"mle.lm_weight": 0.5})
+    (on_text, on_dialogue), stage = stepper.stage.phases(0), stepper.stage
+    batch = on_text.pairs.batch(ROWS[:4])
+    total, count = stage.generator.language_model_loss(batch)
+    torch.testing.assert_close(on_text.loss(batch, Totals.of([batch]))["loss"], 0.5 * total / count)
+    assert (on_text.pairs, on_dialogue.pairs) == (stage.corpus.text, stage.corpus.train)
+    stepper.step(0, 1.0)
+    assert stepper.optimizers["model"].state()["0.step"] == 1
+
+
+START = {"perplexity": 40.0, "dist_2": 0.1, "length": 10.0, "repetition": 0.01, "match": 0.07}
+
+
+@pytest.mark.parametrize(
+    ("name", "held", "lost"),
+    [("perplexity", 45.9, 46.1), ("length", 9.1, 8.9), ("repetition", 0.029, 0.031), ("match", 0.061, 0.059)],
+)
+def test_the_guards_limits(name, held, lost):
+    assert guard.breaches(START | {name: held}, START, GuardConfig()) == []
+    assert guard.breaches(START | {name: lost}, START, GuardConfig()) == [name]
+    assert guard.breaches(START | {name: float("nan")}, START, GuardConfig()) == [name]
+
+
+def scripted(patch, changes):
+    """Make validation after step n give `START` with `changes[n - 1]`. Gives each step's decoder weights."""
+    weights = {}
+
+    def validate(self, step):
+        weights[step] = self.generator.cell.weight_hh.detach().clone()
+        return START | ([{}, *changes][step])
+
+    patch.setattr(Ael, "validate", validate)
+    return weights
+
+
+def test_the_most_diverse_checkpoint_that_held_is_kept_and_collapse_stops_the_stage(
+    tmp_path, monkeypatch, capsys
+):
+    changes = [
+        {"dist_2": 0.2},
+        {"dist_2": 0.3},
+        {"dist_2": 0.9, "length": 5.0},
+        {"dist_2": 0.25},
+        {"dist_2": 0.04},
+    ]
+    weights = scripted(monkeypatch, changes)
+    run = train_tiny(tmp_path, "gan-ael", steps=9, settings={"ael.validate_every": 1})
+    assert torch.equal(Run.open(run).weights()["generator.cell.weight_hh"], weights[2])
+    assert records(run, "ael")[-1]["step"] == 5
+    output = capsys.readouterr()
+    assert "collapsed; kept step 2" in output.out
+    assert "length did not hold" in output.err
+
+
+def test_when_nothing_beats_the_mle_model_it_is_kept_and_the_user_is_told(tmp_path, monkeypatch, capsys):
+    scripted(monkeypatch, [{"dist_2": 0.09}, {"dist_2": 0.5, "perplexity": 50.0}])
+    run = train_tiny(tmp_path, "gan-ael", steps=2, settings={"ael.validate_every": 1})
+    assert "no checkpoint beat the MLE model" in capsys.readouterr().out
+    assert not changed(run, train_tiny(tmp_path, "seq2seq", steps=2, out="mle"))
+
+
+def test_the_published_recipe_keeps_its_last_weights(tmp_path, monkeypatch):
+    weights = scripted(monkeypatch, [{"dist_2": 0.5}, {"dist_2": 0.01}, {"dist_2": 0.02}])
+    run = train_tiny(tmp_path, "gan-ael-paper", steps=3, settings={"ael.validate_every": 1})
+    assert torch.equal(Run.open(run).weights()["generator.cell.weight_hh"], weights[3])
+
+
+def test_the_rate_falls_over_the_last_share_of_the_steps(tmp_path, monkeypatch):
+    shares, take = [], Stepper.step
+    monkeypatch.setattr(Stepper, "step", lambda self, n, share: shares.append(share) or take(self, n, share))
+    train_tiny(tmp_path, steps=8, settings={"mle.decay": 0.5})
+    assert shares == [1, 1, 1, 1, 1, 0.75, 0.5, 0.25]
+
+
+@pytest.mark.parametrize(("settings", "steps"), [({}, 36), ({"min_steps": 50}, 50), ({"max_steps": 20}, 20)])
+def test_a_stages_length(tmp_path, settings, steps):
+    settings = {f"mle.{key}": value for key, value in ({"epochs": 3, "min_steps": 0} | settings).items()}
+    assert make_stage(tmp_path, "seq2seq", "mle", settings).stage.planned_steps() == steps
