@@ -1,0 +1,47 @@
+from collections.abc import Iterator
+from typing import Any
+
+import pytest
+import torch
+
+from aelfast import kernels
+from benchmarks import table
+from benchmarks.harness import Contest
+
+_RECORDS: list[tuple[str, dict[str, Any]]] = []
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--device", default="cpu")
+    parser.addoption(
+        "--dtype", choices=["float32", "bfloat16", "float16"], help="default: bfloat16 if the hardware has it"
+    )
+
+
+@pytest.fixture
+def device(request: pytest.FixtureRequest) -> torch.device:
+    return torch.device(request.config.getoption("--device"))
+
+
+@pytest.fixture
+def dtype(request: pytest.FixtureRequest, device: torch.device) -> torch.dtype:
+    name = request.config.getoption("--dtype")
+    return getattr(torch, name) if name else kernels.precision(device)
+
+
+@pytest.fixture
+def contest(benchmark: Any, device: torch.device, dtype: torch.dtype) -> Iterator[Contest]:
+    torch.manual_seed(0)
+    torch.compiler.reset()  # Or a compiled rival would fall back to eager after a few shapes.
+    yield Contest(benchmark, device, dtype)
+    if benchmark.extra_info:
+        _RECORDS.append((benchmark.name, benchmark.extra_info))
+
+
+def pytest_terminal_summary(terminalreporter: Any) -> None:
+    if _RECORDS:
+        info = _RECORDS[0][1]
+        terminalreporter.section(
+            f"{info['device']}, {info['back_end']}, {info['dtype']}, torch {info['torch']}"
+        )
+        terminalreporter.write_line("\n".join(table.lines(_RECORDS)))

@@ -1,0 +1,117 @@
+"""The sweeps in stock PyTorch: each op's rivals, by name, with the op's own arguments."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+Rivals = dict[str, Callable[..., Tensor]]
+
+CHUNKS = (2048, 8192, 32768)
+
+
+def _chunked(function: Callable[..., Tensor], words: int) -> Rivals:
+    return {f"{size}-word chunks": partial(function, size) for size in CHUNKS if size < words}
+
+
+def _logits(size: int, hidden: Tensor, weight: Tensor, bias: Tensor) -> Iterator[Tensor]:
+    return (F.linear(hidden, *part) for part in zip(weight.split(size), bias.split(size), strict=True))
+
+
+def _log_sum_exp(scores: Tensor) -> Tensor:
+    """Quicker than Tensor.logsumexp, which makes more passes. Overwrites `scores`."""
+    peak = scores.amax(1, keepdim=True)
+    return scores.sub_(peak).exp_().sum(1).float().log() + peak[:, 0]
+
+
+def embed(hidden: Tensor, weight: Tensor, embedding: Tensor, bias: Tensor) -> Tensor:
+    return F.linear(hidden, weight, bias).softmax(-1) @ embedding
+
+
+def _embed_in_chunks(size: int, hidden: Tensor, weight: Tensor, embedding: Tensor, bias: Tensor) -> Tensor:
+    peaks, sums, parts = [], [], []
+    for scores, rows in zip(_logits(size, hidden, weight, bias), embedding.split(size), strict=True):
+        peaks.append(scores.detach().amax(1, keepdim=True))
+        mass = scores.sub_(peaks[-1]).exp_()
+        sums.append(mass.sum(1, keepdim=True))
+        parts.append(mass @ rows)
+    factors = torch.stack(peaks).float().softmax(0)
+    return ((torch.stack(parts) * factors).sum(0) / (torch.stack(sums) * factors).sum(0)).to(hidden.dtype)
+
+
+def embedders(words: int) -> Rivals:
+    return {"eager": embed, "compiled": torch.compile(embed), **_chunked(_embed_in_chunks, words)}
+
+
+def loss(hidden: Tensor, weight: Tensor, bias: Tensor, target: Tensor) -> Tensor:
+    return F.cross_entropy(F.linear(hidden, weight, bias), target)
+
+
+def _loss_in_chunks(size: int, hidden: Tensor, weight: Tensor, bias: Tensor, target: Tensor) -> Tensor:
+    totals = torch.stack([scores.logsumexp(1) for scores in _logits(size, hidden, weight, bias)])
+    return (totals.float().logsumexp(0) - (hidden * weight[target]).sum(1) - bias[target]).mean()
+
+
+def _loss_by_rows(size: int, hidden: Tensor, weight: Tensor, bias: Tensor, target: Tensor) -> Tensor:
+    options = torch.nn.LinearCrossEntropyOptions(batch_chunk_size=size, chunking_method=None)
+    return F.linear_cross_entropy(hidden, weight, target, linear_bias=bias, options=options)
+
+
+def losses(rows: int, words: int) -> Rivals:
+    rivals: Rivals = {"compiled": torch.compile(loss)}
+    if rows * words < 1 << 30:  # Beyond that, these hold more logits than most machines have room for.
+        rivals |= {"eager": loss, **_chunked(_loss_in_chunks, words)}
+    if hasattr(F, "linear_cross_entropy"):
+        sizes = [size for size in (64, 256, 1024) if size <= max(rows, 64)]
+        rivals |= {f"linear_cross_entropy, {size} rows": partial(_loss_by_rows, size) for size in sizes}
+    return rivals
+
+
+def topk(hidden: Tensor, weight: Tensor, bias: Tensor, k: int) -> Tensor:
+    return F.linear(hidden, weight, bias).log_softmax(1).topk(k)
+
+
+def _topk_in_chunks(size: int, hidden: Tensor, weight: Tensor, bias: Tensor, k: int) -> Tensor:
+    values, ids, totals = [], [], []
+    for index, scores in enumerate(_logits(size, hidden, weight, bias)):
+        best = scores.topk(min(k, scores.shape[1]), sorted=False)
+        values.append(best.values)
+        ids.append(best.indices + index * size)
+        totals.append(_log_sum_exp(scores))
+    best = torch.cat(values, 1).topk(k)
+    return best.values - torch.stack(totals).logsumexp(0)[:, None], torch.cat(ids, 1).gather(1, best.indices)
+
+
+def topks(words: int) -> Rivals:
+    return {"eager": topk, "compiled": torch.compile(topk), **_chunked(_topk_in_chunks, words)}
+
+
+def _draw(log_probs: Tensor) -> tuple[Tensor, Tensor]:
+    """By the cumulative sum, which is several times quicker than torch.multinomial."""
+    cumulative = log_probs.float().exp().cumsum(1)
+    ids = torch.searchsorted(cumulative, torch.rand_like(cumulative[:, :1]) * cumulative[:, -1:])
+    ids = ids.clamp(max=log_probs.shape[1] - 1)
+    return log_probs.gather(1, ids)[:, 0], ids[:, 0]
+
+
+def sample(hidden: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return _draw(F.linear(hidden, weight, bias).log_softmax(1))
+
+
+def _sample_in_chunks(size: int, hidden: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """Draw a chunk by its mass, then a word from that chunk alone."""
+    totals = torch.stack([_log_sum_exp(scores) for scores in _logits(size, hidden, weight, bias)], 1)
+    log_probs, chunks = _draw(totals.log_softmax(1))
+    ids = chunks * size
+    for chunk in chunks.unique().tolist():
+        rows, words = (chunks == chunk).nonzero()[:, 0], slice(chunk * size, (chunk + 1) * size)
+        within, word = sample(hidden[rows], weight[words], bias[words])
+        log_probs[rows] += within
+        ids[rows] += word
+    return log_probs, ids
+
+
+def samplers(words: int) -> Rivals:
+    return {"eager": sample, "compiled": torch.compile(sample), **_chunked(_sample_in_chunks, words)}

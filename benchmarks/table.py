@@ -1,0 +1,46 @@
+"""`python -m benchmarks.table RECORD.json...` prints pytest-benchmark records as a Markdown table."""
+
+import json
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+HEADINGS = (
+    "Work",
+    "ms",
+    "× best stock (quartiles)",
+    "Target",
+    "Best stock",
+    "× plain",
+    "Of floor",
+    "MB",
+    "Stock's MB",
+)
+
+
+def _cell(value: float | None, style: str) -> str:
+    return "" if value is None else format(value, style)
+
+
+def lines(records: Iterable[tuple[str, Mapping[str, Any]]]) -> Iterator[str]:
+    yield f"| {' | '.join(HEADINGS)} |"
+    yield "|---" * len(HEADINGS) + "|"
+    for name, info in records:
+        cells = (
+            name.removeprefix("test_").replace("_", " ").replace("[", ": ").removesuffix("]"),
+            _cell(info["ms"], ".3g" if info["ms"] < 100 else ".0f"),
+            "**{:.2f}** ({:.2f}–{:.2f})".format(info["speedup"], *info["quartiles"]),
+            f"{info['target']:g}" + (" missed" if info["speedup"] < info["target"] else ""),
+            info["rival"],
+            _cell(info["speedup_over_plain"], ".1f"),
+            _cell(info["share_of_floor"], ".0%"),
+            _cell(info["megabytes"], ".0f"),
+            _cell(info["rival_megabytes"], ".0f"),
+        )
+        yield f"| {' | '.join(cells)} |"
+
+
+if __name__ == "__main__":
+    found = [entry for path in sys.argv[1:] for entry in json.loads(Path(path).read_text())["benchmarks"]]
+    print("\n".join(lines((entry["name"], entry["extra_info"]) for entry in found)))
