@@ -1,7 +1,8 @@
 """How a sweep is launched: its tile sizes, its number of blocks, and the layout of what it streams."""
 
+import threading
 from functools import cache, lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +11,8 @@ from aelfast.kernels.gpu.matrices import padded, part_width, streamed_width
 
 # Up to this many rows a sweep waits on memory, so a float32 table is rounded as it is read, not beforehand.
 FEW_ROWS = 64
+# If two threads compiled one kernel, Triton would drop the first copy and unload it from under its graphs.
+_LOADING = threading.Lock()
 
 
 class Card(NamedTuple):
@@ -83,7 +86,9 @@ def shared_bytes(tiling: Tiling, load: Load, hopper: bool) -> int:
         for width, dtype in load.streamed
     )
     vectors = 16 * (tiling.stages - 1)
-    return max(held + tiling.tile * (streamed + vectors), tiling.held * part_width(load.summed, 0) * 4)
+    factors = 0 if hopper else 2 * tiling.held  # Between the two products, when their warps lie differently.
+    results = 4 * tiling.held * part_width(load.summed, 0)  # On their way out, in the buffers' place.
+    return max(held + tiling.tile * (streamed + vectors + factors), results)
 
 
 def fits(tiling: Tiling, load: Load, gpu: Card) -> bool:
@@ -99,12 +104,13 @@ def fits(tiling: Tiling, load: Load, gpu: Card) -> bool:
 
 @cache
 def choose_tiling(load: Load, gpu: Card, few: bool) -> Tiling:
-    if load.dtype == torch.float32:
-        # Both halves of a split float32 operand are held, so tiles are smaller.
-        return Tiling(64, 64 if gpu.hopper and len(load.held) == 1 else 32, 4, 3, resident=False)
-    tilings = (tiling for tiling in _RESIDENT_TILINGS if tiling.held <= FEW_ROWS or not few)
-    remote = Tiling(64, 64, 4, 3, resident=False) if few else Tiling(128, 64, 8, 3, resident=False)
-    return next((tiling for tiling in tilings if fits(tiling, load, gpu)), remote)
+    single = load.dtype == torch.float32  # Tensor cores take it in two halves, which no resident block fits.
+    for tiling in () if single else _RESIDENT_TILINGS:
+        if (tiling.held <= FEW_ROWS or not few) and fits(tiling, load, gpu):
+            return tiling
+    held = 64 if few or single else 128
+    tile = 32 if len(load.held) > 1 or (single and not gpu.hopper) else 64
+    return Tiling(held, tile, held // 16, 3, resident=False)
 
 
 @lru_cache(maxsize=1024)
@@ -134,6 +140,20 @@ def spread(tiling: Tiling, device: torch.device, held: int, streamed: int) -> Pl
     at_once = card(device).processors * (1 if tiling.resident else 8 // tiling.warps)
     splits = count_splits(held_blocks, -(-streamed // tiling.tile), at_once)
     return Plan(tiling, splits, splits * held_blocks)
+
+
+class Loaded(NamedTuple):
+    function: int  # A CUfunction, which lives as long as Triton's cache.
+    threads: int
+    shared_bytes: int
+
+
+def load_kernel(kernel: Any, *args: Any, **options: Any) -> Loaded:
+    """Compile `kernel` for these arguments and load it on the current device, for C++ to launch."""
+    with _LOADING:
+        compiled = kernel.warmup(*args, grid=(1,), **options)
+        compiled._init_handles()
+    return Loaded(compiled.function, 32 * compiled.metadata.num_warps, compiled.metadata.shared)
 
 
 def dense(tensor: Tensor) -> Tensor:

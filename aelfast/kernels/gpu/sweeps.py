@@ -5,18 +5,16 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-import triton.language as tl
 from torch import Tensor
 
 from aelfast.kernels import chunked
 from aelfast.kernels.gpu import choose, launch, limits, merge, table
 from aelfast.kernels.gpu.backward import backward_sweep
 from aelfast.kernels.gpu.forward import forward_sweep
-from aelfast.kernels.gpu.launch import Load, Plan, dense, streamable
+from aelfast.kernels.gpu.launch import FEW_ROWS, Load, Plan, dense, streamable
 from aelfast.kernels.gpu.tiles import LOG2_E, MAX_TILE, prepare_bias, record_size
 from aelfast.kernels.interface import Gradients, Soft, Tables
 
-TRITON_DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 MAX_K = 64
 SUMMARY_BYTES = 64 << 20  # Top-k and sampling take the rows in batches whose summaries fit this.
 
@@ -29,7 +27,7 @@ def supports(device: torch.device, dtype: torch.dtype, hidden_width: int, embedd
 def soft_embed(hidden: Tensor, tables: Tables) -> Soft:
     with torch.cuda.device_of(hidden):
         hidden = dense(hidden)
-        weight, embedding, bias, scale = tables = stage(tables, hidden)
+        weight, embedding, bias, scale = tables = stage(tables, hidden.dtype, len(hidden) > FEW_ROWS)
         rows, (words, width) = len(hidden), embedding.shape
         plan = soft_plan(tables, hidden.dtype, rows, summed=width)
         records = _floats(hidden, plan.splits, rows, record_size(width))
@@ -55,7 +53,7 @@ def soft_embed_backward(
     grad_hidden = grad_weight = grad_embedding = grad_bias = None
     with torch.cuda.device_of(hidden):
         hidden, grad, top, lse = dense(hidden), dense(grad), dense(soft.top), dense(soft.lse)
-        weight, embedding, bias, scale = tables = stage(tables, hidden)
+        weight, embedding, bias, scale = tables = stage(tables, hidden.dtype, len(hidden) > FEW_ROWS)
         rows, (words, width) = len(hidden), weight.shape
         terms = _floats(hidden, 4, _whole_tiles(rows)) if for_weight or for_bias else None
         if for_hidden or terms is not None:
@@ -97,7 +95,7 @@ def cross_entropy(
     grad_weight = grad_bias = None
     with torch.cuda.device_of(hidden):
         hidden, target, smoothing = dense(hidden), dense(target), float(smoothing)
-        weight, bias = _stage_table(weight, hidden), stage_bias(bias, weight, 1.0, hidden.dtype)
+        weight, bias = _stage_table(weight, hidden), stage_bias(bias, weight, 1.0)
         rows, (words, width) = len(hidden), weight.shape
         summed = width if for_hidden else 0
         load = Load(hidden.dtype, (width,), ((width, weight.dtype),), summed)
@@ -158,18 +156,18 @@ def sample(
     return log_probs, ids
 
 
-def stage(tables: Tables, hidden: Tensor) -> Tables:
-    """The tables as one sweep for `hidden` (N, H) reads them."""
-    weight, embedding = _stage_table(tables.weight, hidden), _stage_table(tables.embedding, hidden)
+def stage(tables: Tables, dtype: torch.dtype, rounded: bool) -> Tables:
+    """The tables as the sweeps read them. Those that will be read many times are `rounded` to `dtype` first."""
+    weight, embedding = (streamable(matrix, dtype if rounded else matrix.dtype) for matrix in tables[:2])
     scale = float(tables.scale)
-    return Tables(weight, embedding, stage_bias(tables.bias, weight, scale, hidden.dtype), scale)
+    return Tables(weight, embedding, stage_bias(tables.bias, weight, scale), scale)
 
 
-def stage_bias(bias: Tensor | None, weight: Tensor, scale: float, dtype: torch.dtype) -> Tensor:
+def stage_bias(bias: Tensor | None, weight: Tensor, scale: float) -> Tensor:
     words = len(weight)
     biases = _floats(weight, _whole_tiles(words))
     stride = 0 if bias is None else bias.stride(0)
-    prepare_bias[(len(biases) // MAX_TILE.value,)](bias, stride, biases, words, scale, TRITON_DTYPES[dtype])
+    prepare_bias[(len(biases) // MAX_TILE.value,)](bias, stride, biases, words, scale)
     return biases
 
 
@@ -195,7 +193,7 @@ def soft_constants(tables: Tables, plan: Plan) -> dict[str, int]:
 
 
 def _stage_table(matrix: Tensor, hidden: Tensor) -> Tensor:
-    return streamable(matrix, matrix.dtype if len(hidden) <= launch.FEW_ROWS else hidden.dtype)
+    return streamable(matrix, matrix.dtype if len(hidden) <= FEW_ROWS else hidden.dtype)
 
 
 def _whole_tiles(count: int) -> int:
@@ -256,7 +254,7 @@ def _summaries(
 ) -> Iterator[tuple[slice, tuple[Any, ...], tuple[int, ...]]]:
     """Sweep each batch of rows. Yields it, and the first arguments and the constants of a `pick` kernel."""
     hidden = dense(hidden)
-    weight, bias = _stage_table(weight, hidden), stage_bias(bias, weight, scale, hidden.dtype)
+    weight, bias = _stage_table(weight, hidden), stage_bias(bias, weight, scale)
     words, width = weight.shape
     load = Load(hidden.dtype, (width,), ((width, weight.dtype),), 0)
     tiling = launch.plan(load, hidden.device, len(hidden), words).tiling

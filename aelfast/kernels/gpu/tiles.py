@@ -49,7 +49,7 @@ def row_ids(order, slots, live):
 
 
 @triton.jit(do_not_specialize=["stride", "words"])
-def prepare_bias(bias, stride, biases, words, scale, DTYPE: tl.constexpr):
+def prepare_bias(bias, stride, biases, words, scale):
     """Fill `biases` with scaled biases in base 2, and with -inf from the last word to the end of its tile.
 
     The sweeps then read them ahead and unmasked, which takes a quarter of the instructions off their loops.
@@ -57,7 +57,7 @@ def prepare_bias(bias, stride, biases, words, scale, DTYPE: tl.constexpr):
     ids = tl.program_id(0) * MAX_TILE + tl.arange(0, MAX_TILE)
     values = 0.0
     if bias is not None:
-        values = tl.load(bias + ids.to(tl.int64) * stride, mask=ids < words).to(DTYPE).to(tl.float32)
+        values = tl.load(bias + ids.to(tl.int64) * stride, mask=ids < words).to(tl.float32)
     tl.store(biases + ids, tl.where(ids < words, values * (scale * LOG2_E), float("-inf")))
 
 

@@ -1,0 +1,55 @@
+"""Build aelfast._cuda with nvcc. setup.py calls this; it needs only the standard library."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+SOURCES = Path(__file__).resolve().parent
+OLDEST = (12, 5)  # The first release with cudaGetDriverEntryPointByVersion.
+FLAGS = [
+    "-std=c++17",
+    "-O3",
+    "-gencode=arch=compute_80,code=sm_80",  # sm_86 and sm_89 run this too.
+    "-gencode=arch=compute_90,code=[sm_90,compute_90]",  # Later cards compile the PTX.
+    "-Xcompiler=-fPIC,-fvisibility=hidden",
+]
+
+
+def find_nvcc() -> str | None:
+    """The first nvcc that is new enough: under CUDA_HOME, on PATH, or from NVIDIA's wheels."""
+    folders = [Path(os.environ[name]) / "bin" for name in ("CUDA_HOME", "CUDA_PATH") if os.environ.get(name)]
+    folders += map(Path, os.get_exec_path())
+    folders += [Path(entry) / "nvidia" / "cu13" / "bin" for entry in sys.path]
+    found = (shutil.which("nvcc", path=folder) for folder in folders)
+    return next((nvcc for nvcc in found if nvcc and _release(nvcc) >= OLDEST), None)
+
+
+def build(nvcc: str, output: Path, includes: list[str], build_dir: Path) -> None:
+    """Compile and link `output`. `includes` are the folders of Python's and pybind11's headers."""
+    build_dir.mkdir(parents=True, exist_ok=True)
+    output.parent.mkdir(parents=True, exist_ok=True)
+
+    def compile_one(source: Path) -> Path:
+        target = build_dir / f"cuda_{source.stem}.o"
+        subprocess.run(
+            [nvcc, *FLAGS, *(f"-I{path}" for path in includes), "-c", source, "-o", target], check=True
+        )
+        return target
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        objects = list(pool.map(compile_one, [SOURCES / "module.cpp", *sorted(SOURCES.glob("*.cu"))]))
+    # The wheels keep their libraries in lib/, where nvcc does not look. Hiding the static runtime's symbols
+    # keeps it apart from torch's own, whatever that one's version.
+    libraries = Path(nvcc).resolve().parents[1] / "lib"
+    link = ["-shared", "-cudart=static", f"-L{libraries}", "-Xlinker=--exclude-libs,ALL"]
+    subprocess.run([nvcc, *FLAGS, *link, *objects, "-o", output], check=True)
+
+
+def _release(nvcc: str) -> tuple[int, ...]:
+    report = subprocess.run([nvcc, "--version"], capture_output=True, text=True).stdout
+    found = re.search(r"release (\d+)\.(\d+)", report)
+    return tuple(map(int, found.groups())) if found else ()

@@ -1,0 +1,156 @@
+// What a soft rollout's two directions share. A step is three kernels: a product with the cell's weights,
+// Triton's sweep over the running rows, and a merge of the records that the sweep's blocks left.
+#pragma once
+
+#include "graph.cuh"
+#include "product.cuh"
+
+namespace aelfast {
+
+// The head of the arguments. aelfast/kernels/gpu/rollout.py reads it as 64-bit slots, in this order.
+template <class T>
+struct Sweep {
+  int64_t batch, words, scale_bits;
+  const T *weight, *embedding;
+  const float* biases;
+  int* running;  // The number of rows that run this step, then their indices.
+  float* records;
+  T* noisy;
+  float* expected;
+  int64_t* top;
+  float* lse;
+  T* grad_outputs;  // The last of Triton's slots.
+  int64_t weight_stride, embedding_stride;
+  int steps, hidden, width;
+  int blocks, block_rows, record_size;
+
+  explicit Sweep(const Arguments& a)
+      : batch(a.size("batch")), words(a.size("words")), scale_bits(a["scale_bits"]),
+        weight(a.address("weight")), embedding(a.address("embedding")), biases(a.address("biases")),
+        running(a.address("running")), records(a.address("records")), noisy(a.address("noisy")),
+        expected(a.address("expected")), top(a.address("top")), lse(a.address("lse")),
+        grad_outputs(a.address("grad_outputs")),
+        weight_stride(a["weight_stride"]), embedding_stride(a["embedding_stride"]),
+        steps(a.size("steps")), hidden(a.size("hidden")), width(a.size("width")),
+        blocks(a.size("sweep_blocks")), block_rows(a.size("sweep_rows")), record_size(a.size("record_size")) {}
+};
+
+inline Node sweep_node(const Arguments& a) {
+  return {a.address("sweep"), a.size("sweep_blocks"), 1, a.size("sweep_threads"), a.size("sweep_shared"), 0};
+}
+
+inline void append_step(std::vector<Node>& nodes, std::initializer_list<Node> kernels, int step) {
+  for (const Node& kernel : kernels) nodes.emplace_back(kernel).step = step;
+}
+
+// A product kernel's block takes one tile of outputs for kVectors rows. Its warps divide the columns.
+constexpr int kProductWarps = 12;
+constexpr int kProductThreads = kProductWarps * kLanes;
+constexpr int kPartStride = kTileRows + 4;
+constexpr int kPartFloats = kVectors * kPartStride;  // One warp's products in shared memory.
+constexpr int kPartsBytes = kProductWarps * kPartFloats * sizeof(float);
+
+// One warp lists the rows that run `step`, in order.
+AELFAST_DEVICE void list_running(const int64_t* lengths, int batch, int step, int* running) {
+  int count = 0;
+  for (int first = 0; first < batch; first += kLanes) {
+    const int row = first + lane();
+    const bool runs = row < batch && lengths[row] > step;
+    const unsigned votes = __ballot_sync(kAllLanes, runs);
+    if (runs) running[1 + count + __popc(votes & ((1u << lane()) - 1))] = row;
+    count += __popc(votes);
+  }
+  if (lane() == 0) running[0] = count;
+}
+
+// A bit for each of this block's rows that runs `step`.
+AELFAST_DEVICE unsigned running_rows(const int64_t* lengths, int batch, int step) {
+  const int row = blockIdx.x * kVectors + lane();
+  return __ballot_sync(kAllLanes, lane() < kVectors && row < batch && lengths[row] > step);
+}
+
+// Copies the rows that have a bit in `rows` to shared memory. The others, and the padding, are zero.
+template <class T>
+AELFAST_DEVICE void stage_vectors(T* vectors, int stride, const T* source, int columns, unsigned rows) {
+  for (int column = threadIdx.x; column < stride; column += kProductThreads) {
+    T values[kVectors];
+#pragma unroll
+    for (int v = 0; v < kVectors; ++v) values[v] = rows >> v & 1 && column < columns ? source[v * columns + column] : T(0.0f);
+#pragma unroll
+    for (int v = 0; v < kVectors; ++v) vectors[v * stride + column] = values[v];
+  }
+}
+
+// A warp's share of one tile's product: chunks `part`, `part + parts` and so on. The sweep has pushed the
+// weights out of L2, so they are asked for at once, and arrive while the vectors are staged.
+template <class T, int kAhead>
+struct Share {
+  Fragment ahead[kAhead];
+  const uint4* fragments;
+  int chunks, part, parts;
+
+  AELFAST_DEVICE Share(const uint4* packed, int tile, int chunks, int part, int parts)
+      : fragments(packed + tile * chunks * kFragmentQuads), chunks(chunks), part(part), parts(parts) {
+#pragma unroll
+    for (int i = 0; i < kAhead; ++i) ahead[i] = load_fragment(fragments, least(part + i * parts, chunks - 1));
+  }
+
+  AELFAST_DEVICE void multiply(const T* vectors, int stride, float* products) const {
+    const uint4* vector = lane_vector(vectors, stride, kVectors);
+    TileSums<T> sums;
+#pragma unroll
+    for (int i = 0; i < kAhead; ++i) {
+      if (part + i * parts < chunks) sums.add(ahead[i], vector, part + i * parts);
+    }
+#pragma unroll 2
+    for (int chunk = part + kAhead * parts; chunk < chunks; chunk += parts) {
+      sums.add(load_fragment(fragments, chunk), vector, chunk);
+    }
+    sums.flush(products + warp() * kPartFloats, kPartStride, kVectors);
+  }
+};
+
+// A merge kernel's block takes one running row and kMergeColumns columns. Its warps divide the splits.
+constexpr int kMergeWarps = 8;
+constexpr int kMergeThreads = kMergeWarps * kLanes;
+constexpr int kMergeColumns = 4 * kLanes;
+constexpr int kMergeBytes = kMergeWarps * kMergeColumns * sizeof(float);
+constexpr int kStatistics = 8;  // The floats that end a record.
+
+// This block's row's records, laid out as `share` in aelfast/kernels/gpu/tiles.py has it.
+struct Records {
+  const float* first;
+  int64_t stride;
+  int splits, columns;
+
+  template <class T>
+  AELFAST_DEVICE Records(const Sweep<T>& sweep, int count)
+      : first(sweep.records + int64_t{blockIdx.x} * sweep.record_size), stride(int64_t{count} * sweep.record_size),
+        splits(sweep.blocks / ceil_div(count, sweep.block_rows)), columns(sweep.record_size - kStatistics) {}
+
+  AELFAST_DEVICE float statistic(int split, int index) const { return first[split * stride + columns + index]; }
+
+  // Gives each of the first kMergeColumns threads its column's sum over the splits, times factor(split).
+  template <class Factor>
+  AELFAST_DEVICE float sum(Factor factor) const {
+    const int column = blockIdx.y * kMergeColumns + 4 * lane();
+    float4 sums{};
+    if (column < columns) {
+#pragma unroll 8
+      for (int split = warp(); split < splits; split += kMergeWarps) {
+        const float4 part = *reinterpret_cast<const float4*>(first + split * stride + column);
+        const float f = factor(split);
+        sums.x += f * part.x, sums.y += f * part.y, sums.z += f * part.z, sums.w += f * part.w;
+      }
+    }
+    reinterpret_cast<float4*>(shared_memory())[threadIdx.x] = sums;
+    __syncthreads();
+    const float* parts = reinterpret_cast<const float*>(shared_memory()) + threadIdx.x % kMergeColumns;
+    float total = 0.0f;
+#pragma unroll
+    for (int w = 0; w < kMergeWarps; ++w) total += parts[w * kMergeColumns];
+    return total;
+  }
+};
+
+}  // namespace aelfast
