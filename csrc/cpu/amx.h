@@ -75,12 +75,12 @@ AELFAST_INLINE void tile_load(const TileSource& source) {
 }
 
 template <>
-void matmul<BF16>(Index rows, const Left& a, const Right& b, const Product& c, Ahead& ahead) {
+void matmul<BF16>(Index rows, const Left& a, const Right& b, const Product& c, Ahead& ahead, Index calls) {
   constexpr Index kSteps = 16;  // Tiles of depth that are staged at a time.
   const TileSession session;
   Vec left_staging[kSteps][2][kSide], right_staging[2][kSide], result[2 * kSide][2];
   TileSource left[kSteps][2] = {};
-  const Index blocks = larger(1, chunks(rows, 2 * kSide) * chunks(b.cols, 2 * kSide) * chunks(b.depth, kSide));
+  const Index blocks = larger(1, chunks(rows, 2 * kSide) * chunks(b.cols, 2 * kSide) * chunks(b.depth, kSide) * calls);
   const Index pace = smaller(1024, round_up(chunks(ahead.pending(), blocks), 64));
 
   for (Index first = 0; first < b.depth; first += kSteps * kSide) {

@@ -107,13 +107,13 @@ void cross_entropy(int threads, Matrix hidden, Projection projection, Matrix tar
       vocabulary.for_tiles(part, [&](const Tile& tile) {
         for (Index group = 0, first = 0; first < block.count; ++group, first += kGroup) {
           const Scores d = {scratch(part), tile.words.count, smaller(kGroup, block.count - first)};
-          const Matrix masses = kept.masses(tile.index, group);
-          for (Index row = 0; row < d.rows; row += kLanes) {
-            const Vec gap = load(kept.peaks(tile.index, group) + row) - load(peak + first + row);
-            const Vec factor = exp(gap) * load(unit + first + row), less = load(floor + first + row);
-            const Matrix lanes = masses.columns(row, kLanes);
-            for (Index w = 0; w < d.words; ++w) d.set(w, row, Row(lanes, w).get(0) * factor - less);
-          }
+          Lanes factor = load<Lanes>(unit + first);
+          const Lanes less = load<Lanes>(floor + first);
+          for (Index row = 0; row < d.rows; row += kLanes)
+            factor.v[row / kLanes] *= exp(load(kept.peaks(tile.index, group) + row) - load(peak + first + row));
+          d.each([=, masses = kept.masses(tile.index, group)](Index w, Index row, int v) {
+            d.set(w, row, Row(masses, w).part(row, kLanes).get(0) * factor.v[v] - less.v[v]);
+          });
           for (Index row = 0; row < d.rows; ++row)
             if (tile.has(wanted[first + row])) d.at(wanted[first + row] - tile.words.first, row) = at_target[first + row];
           if (tile.next.count) ahead.want(kept.masses(tile.index + 1, group));

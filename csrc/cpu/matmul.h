@@ -69,6 +69,7 @@ AELFAST_INLINE void register_tile(const Left a, const Right b, const Product c, 
   const float *left = a.data, *right = b.data;
   for (Index k = b.depth; k; --k, left += a.depth_step, right += b.stride, wanted += pace) {
     fetch(wanted);
+    if constexpr (Rows * Vectors < 24) fetch(wanted + 64);  // With few rows, memory is what there is to wait for.
     Vec lanes[Vectors];
 #pragma GCC unroll 4
     for (int v = 0; v < Vectors; ++v) lanes[v] = load(right + v * kLanes);
@@ -91,22 +92,17 @@ __attribute__((noinline)) void panel(Index rows, Left a, const Right& b, Product
     if (rows) panel<E, Rows == 6 ? 4 : Rows / 2, Vectors>(rows, a, b, c, ahead, pace);
 }
 
-// c (rows, b.cols) = a @ b. An element's bits depend on its own row and column alone.
+// c (rows, b.cols) = a @ b, for a `b` of at most kPanel lanes. An element's bits depend on its own row and column
+// alone. What is pending in `ahead` is spread over this and the following matmuls, `calls` in all.
 template <class E>
-void matmul(Index rows, const Left& a, const Right& b, const Product& c, Ahead& ahead) {
-  const Index vectors = chunks(b.cols, kLanes), panels = chunks(b.cols, kPanel);
-  const Index pace = smaller(64, chunks(ahead.pending(), larger(1, chunks(rows, 8) * panels * b.depth)));
-  for (Index p = 0; p < panels; ++p) {
-    const Range mine = share(vectors, p, panels);
-    const Right lanes = b.columns(mine.first * kLanes, mine.count * kLanes);
-    const Product to = c.from(0, mine.first * kLanes);
-    if (mine.count == 1) {
-      panel<E, 8, 1>(rows, a, lanes, to, ahead, pace);
-    } else if constexpr (kRegisters == 16) {
-      panel<E, 6, 2>(rows, a, lanes, to, ahead, pace);
-    } else {
-      (mine.count == 4 ? panel<E, 6, 4> : mine.count == 3 ? panel<E, 8, 3> : panel<E, 8, 2>)(rows, a, lanes, to, ahead, pace);
-    }
+void matmul(Index rows, const Left& a, const Right& b, const Product& c, Ahead& ahead, Index calls = 1) {
+  const Index vectors = chunks(b.cols, kLanes), steps = larger(1, chunks(rows, 8) * b.depth * calls);
+  const Index pace = smaller(rows < 6 || vectors < 3 ? 128 : 64, chunks(ahead.pending(), steps));
+  if (vectors == 1) return panel<E, 8, 1>(rows, a, b, c, ahead, pace);
+  if constexpr (kRegisters == 16) {
+    panel<E, 6, 2>(rows, a, b, c, ahead, pace);
+  } else {
+    (vectors == 4 ? panel<E, 6, 4> : vectors == 3 ? panel<E, 8, 3> : panel<E, 8, 2>)(rows, a, b, c, ahead, pace);
   }
 }
 
@@ -124,7 +120,8 @@ namespace {
 template <class E>
 void matmul(Index rows, const Left& a, const Panels<E>& b, Range depth, Range panels, const Product& c, Ahead& ahead) {
   for (Index p = 0; p < panels.count; ++p)
-    matmul<E>(rows, a, b[panels.first + p].rows(depth.first, depth.count), c.from(0, p * kPanel), ahead);
+    matmul<E>(rows, a, b[panels.first + p].rows(depth.first, depth.count), c.from(0, p * kPanel), ahead,
+              panels.count - p);
 }
 
 // c = x @ b, with `scratch` of left_size for `x`.

@@ -59,11 +59,15 @@ constexpr Index depth_of(Index elements) {
 
 // Each row of `m` as words, in rows of whole vectors `stride` apart.
 template <class E>
-void pack_along(const Matrix m, float* to, Index stride) {
-  for (Index r = 0; r < m.rows; ++r) {
-    const Row row(m, r);
-    for (Index i = 0; i < m.cols; i += kLanes * E::kPack) store(to + r * stride + i / E::kPack, E::words(row, i));
-  }
+AELFAST_FLAT void pack_along(const Matrix m, float* to, Index stride) {
+  with_dtype(m, [&](const Matrix& known) {
+    for (Index r = 0; r < m.rows; ++r) {
+      const Row row(known, r);
+      for_vectors<E::kPack>(m.cols, [&](Index i, Index count) {
+        store(to + r * stride + i / E::kPack, E::words(row.part(i, count), 0));
+      });
+    }
+  });
 }
 
 template <class E>
@@ -83,20 +87,22 @@ Left as_left(const Matrix& m, float* scratch) {
 
 // For x @ m: sums run down the columns of `m`.
 template <class E>
-Right pack_down(const Matrix m, float* to, Index stride) {
+AELFAST_FLAT Right pack_down(const Matrix m, float* to, Index stride) {
   if constexpr (E::kPack == 1) {
     pack_along<E>(m, to, stride);
   } else {
-    for (Index r = 0; r < m.rows; r += 2) {
-      const bool paired = r + 1 < m.rows;
-      const Row even(m, r), odd(m, r + paired);
-      float* const words = to + r / 2 * stride;
-      for (Index i = 0; i < m.cols; i += 2 * kLanes) {
-        const Vec a = E::words(even, i), b = paired ? E::words(odd, i) : Vec{};
-        store(words + i, E::template pair<0>(a, b));
-        store(words + i + kLanes, E::template pair<kLanes>(a, b));
+    with_dtype(m, [&](const Matrix& known) {
+      for (Index r = 0; r < m.rows; r += 2) {
+        const bool paired = r + 1 < m.rows;
+        const Row even(known, r), odd(known, r + paired);
+        float* const words = to + r / 2 * stride;
+        for_vectors<2>(m.cols, [&](Index i, Index count) {
+          const Vec a = E::words(even.part(i, count), 0), b = paired ? E::words(odd.part(i, count), 0) : Vec{};
+          store(words + i, E::template pair<0>(a, b));
+          store(words + i + kLanes, E::template pair<kLanes>(a, b));
+        });
       }
-    }
+    });
   }
   return {to, depth_of<E>(m.rows), m.cols, stride};
 }

@@ -9,6 +9,9 @@
 #include <immintrin.h>
 #endif
 
+// For a hot loop: all that it calls, lambdas included, is inlined into it.
+#define AELFAST_FLAT __attribute__((flatten, noinline))
+
 namespace aelfast {
 namespace {
 
@@ -173,6 +176,22 @@ AELFAST_INLINE Shorts to_f16(Vec value) {
 #endif
 }
 
+// Calls work(first, count) on pieces of `Width` vectors. The compiler sees that all but the last are whole.
+template <int Width = 1, class F>
+void for_vectors(Index size, F work) {
+  Index i = 0;
+  for (; i + Width * kLanes <= size; i += Width * kLanes) work(i, Width * kLanes);
+  if (i < size) work(i, size - i);
+}
+
+// Calls work(m) in a branch for each dtype, which takes the test of the dtype out of its loops.
+template <class F>
+void with_dtype(const Matrix& m, F work) {
+  const auto as = [&](DType dtype) { return Matrix{m.data, dtype, m.rows, m.cols, m.stride, m.picked}; };
+  if (m.dtype == DType::f32) return work(as(DType::f32));
+  m.dtype == DType::bf16 ? work(as(DType::bf16)) : work(as(DType::f16));
+}
+
 // Floating-point elements, read and written as float32 vectors. A vector may straddle the end.
 struct Row {
   char* data;
@@ -186,6 +205,12 @@ struct Row {
     Row row = *this;
     row.data += first * size_of(dtype);
     row.size = count;
+    return row;
+  }
+
+  AELFAST_INLINE Row as(DType known) const {
+    Row row = *this;
+    row.dtype = known;
     return row;
   }
 
@@ -207,17 +232,29 @@ struct Row {
   }
 };
 
-inline void copy(Row from, Row to) {
-  to.fill([&](Index i) { return from.get(i); });
+// Calls work(a, b) on matching vectors of two rows, with branches for the commonest dtypes outside the loop.
+template <class F>
+void for_pairs(const Row& a, const Row& b, F work) {
+  const auto run = [&](DType first, DType second) {
+    for_vectors(b.size, [&](Index i, Index count) { work(a.as(first).part(i, count), b.as(second).part(i, count)); });
+  };
+  if (a.dtype == DType::f32 && b.dtype == DType::f32) return run(DType::f32, DType::f32);
+  if (a.dtype == DType::f32 && b.dtype == DType::bf16) return run(DType::f32, DType::bf16);
+  a.dtype == DType::bf16 && b.dtype == DType::f32 ? run(DType::bf16, DType::f32) : run(a.dtype, b.dtype);
 }
 
-inline void add(Row from, Row to, float factor = 1) {
-  to.fill([&](Index i) { return to.get(i) + factor * from.get(i); });
+// In these three the second row sets the size.
+AELFAST_FLAT void copy(const Row from, const Row to) {
+  for_pairs(from, to, [](Row a, Row b) { b.set(0, a.get(0)); });
 }
 
-inline float dot(Row a, Row b) {
+AELFAST_FLAT void add(const Row from, const Row to, float factor = 1) {
+  for_pairs(from, to, [=](Row a, Row b) { b.set(0, b.get(0) + factor * a.get(0)); });
+}
+
+AELFAST_FLAT float dot(const Row first, const Row second) {
   Vec total = {};
-  for (Index i = 0; i < a.size; i += kLanes) total += a.get(i) * b.get(i);
+  for_pairs(first, second, [&](Row a, Row b) { total += a.get(0) * b.get(0); });
   return sum(total);
 }
 

@@ -68,9 +68,9 @@ void soft_embed_backward(int threads, Matrix hidden, Tables tables, Soft soft, M
   const ProjectionGradients<E> projection(vocabulary, hidden, tables.projection.weight, to, false);
   const RowSum<E> embedding(vocabulary, grad, d_embedding, false);
 
-  const Buffer<float> per_row(padded(rows), 3);
+  const Buffer<float> per_row(round_up(rows, kGroup), 3);
   float *const lse = per_row(0), *const mean_gain = per_row(1), *const top_gain = per_row(2);
-  for (Index row = rows; row < padded(rows); ++row) lse[row] = kInfinity, mean_gain[row] = 0;
+  for (Index row = rows; row < round_up(rows, kGroup); ++row) lse[row] = kInfinity, mean_gain[row] = 0;
   for_rows(threads, rows, [&](Index row) {
     lse[row] = soft.lse.at<float>(row);
     mean_gain[row] = dot(Row(grad, row), Row(soft.expected, row));
@@ -84,18 +84,13 @@ void soft_embed_backward(int threads, Matrix hidden, Tables tables, Soft soft, M
       const Left weights = logits.open(part, tile), embeddings = to_logits ? gains.open(part, tile) : Left{};
       for (Index group = 0, first = 0; first < rows; ++group, first += kGroup) {
         const Scores p = logits(part, tile, weights, group, ahead);
-        for (Index row = 0; row < p.rows; row += kLanes) {
-          const Vec shift = load(lse + first + row);
-          for (Index w = 0; w < p.words; ++w) p.set(w, row, exp(p.get(w, row) - shift));
-        }
+        const Lanes shift = load<Lanes>(lse + first), mean = load<Lanes>(mean_gain + first);
+        p.each([=](Index w, Index row, int v) { p.set(w, row, exp(p.get(w, row) - shift.v[v])); });
         embedding.add(part, tile, group, p, ahead);
         if (!to_logits) continue;
 
         const Scores d = gains(part, tile, embeddings, group, ahead);
-        for (Index row = 0; row < p.rows; row += kLanes) {
-          const Vec mean = load(mean_gain + first + row);
-          for (Index w = 0; w < p.words; ++w) d.set(w, row, (d.get(w, row) - mean) * p.get(w, row) * scale);
-        }
+        d.each([=](Index w, Index row, int v) { d.set(w, row, (d.get(w, row) - mean.v[v]) * p.get(w, row) * scale); });
         for (Index row = 0; row < p.rows; ++row)
           if (const Index top = soft.top.at<Index>(first + row); tile.has(top))
             d.at(top - tile.words.first, row) = top_gain[first + row] * p.at(top - tile.words.first, row) * scale;

@@ -13,7 +13,8 @@ class WordSum {
   WordSum(Index parts, Index rows, const Matrix& table)
       : parts_(parts),
         table_(table),
-        packed_(depth_of<E>(kTile) * padded(table.cols), parts),
+        kept_(rows > kGroup),
+        packed_(depth_of<E>(kTile) * (kept_ ? round_up(table.cols, kPanel) : kPanel), parts),
         scores_(depth_of<E>(kTile) * kGroup, parts),
         sums_(rows, table.cols, parts) {}
 
@@ -22,11 +23,16 @@ class WordSum {
   void start(Index part) const { clear(sums_(part)); }
 
   void add(Index part, const Tile& tile, Index group, const Scores& scores, Ahead& ahead) const {
-    Right table = {packed_(part), depth_of<E>(scores.words), table_.cols, padded(table_.cols)};
-    if (group == 0) pack_down<E>(tile.of(table_), table.data, table.stride);
     Left left = {scores.data, 1, kGroup};
     if constexpr (E::kPack > 1) left = pack_down<E>(scores.matrix(), scores_(part), kGroup).transposed();
-    matmul<E>(scores.rows, left, table, into(sums_(part), true).from(group * kGroup, 0), ahead);
+    const Index panels = chunks(table_.cols, kPanel), depth = depth_of<E>(scores.words);
+    for (Index p = 0; p < panels; ++p) {
+      const Range cols = share(table_.cols, p, panels, kLanes);
+      const Right panel = {packed_(part) + kept_ * p * depth * kPanel, depth, cols.count, kPanel};
+      if (group == 0) pack_down<E>(tile.of(table_).columns(cols.first, cols.count), panel.data, kPanel);
+      const Product to = into(sums_(part), true).from(group * kGroup, cols.first);
+      matmul<E>(scores.rows, left, panel, to, ahead, panels - p);
+    }
   }
 
   void write(Index row, const Row& to) const {
@@ -37,6 +43,7 @@ class WordSum {
  private:
   const Index parts_;
   const Matrix table_;
+  const bool kept_;  // Whether later groups need the packed tile. If not, each panel reuses one place in L1.
   const Buffer<float> packed_, scores_;
   const Floats sums_;
 };

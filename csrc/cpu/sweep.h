@@ -9,7 +9,11 @@
 namespace aelfast {
 namespace {
 
-constexpr Index kTile = 192;    // Words.
+#ifdef AELFAST_AMX
+constexpr Index kTile = 192;  // Words. AMX takes them 32 at a time.
+#else
+constexpr Index kTile = 144;  // Words. A group's scores then fit in L1.
+#endif
 constexpr Index kBlock = 256;   // Rows that share one pass over the tables.
 constexpr Index kGroup = kPanel;
 
@@ -54,6 +58,12 @@ struct Vocabulary {
   }
 };
 
+// A number for each row of a group.
+constexpr int kVectors = kGroup / kLanes;
+struct Lanes {
+  Vec v[kVectors];
+};
+
 // A number for each word of a tile and row of a group.
 struct Scores {
   float* data;
@@ -65,18 +75,22 @@ struct Scores {
   void set(Index word, Index row, Vec value) const { store(&at(word, row), value); }
   Matrix matrix() const { return {(char*)data, DType::f32, words, rows, kGroup}; }
 
+  // Calls work(word, row, v) for vector v of each word, in memory order, with v a constant after unrolling.
+  template <class F>
+  AELFAST_INLINE void each(F work) const {
+    const Index count = words, vectors = chunks(rows, kLanes);
+    for (Index w = 0; w < count; ++w)
+#pragma GCC unroll 4
+      for (int v = 0; v < kVectors; ++v)
+        if (v < vectors) work(w, v * kLanes, v);
+  }
+
   // Each lane's largest number, NaN aside.
   void maxima(float* to) const {
-    for (Index row = 0; row < rows; row += kLanes) {
-      Vec a = splat(-kInfinity), b = a, c = a, d = a;
-      Index w = 0;
-      for (; w + 4 <= words; w += 4) {
-        a = at_least(get(w, row), a), b = at_least(get(w + 1, row), b);
-        c = at_least(get(w + 2, row), c), d = at_least(get(w + 3, row), d);
-      }
-      for (; w < words; ++w) a = at_least(get(w, row), a);
-      store(to + row, at_least(at_least(a, b), at_least(c, d)));
-    }
+    Lanes largest = {splat(-kInfinity)};
+    for (Vec& lane : largest.v) lane = largest.v[0];
+    each([&, self = *this](Index w, Index row, int v) { largest.v[v] = at_least(self.get(w, row), largest.v[v]); });
+    store(to, largest);
   }
 };
 
@@ -116,8 +130,7 @@ class Logits {
     const Scores scores = {scores_(part), tile.words.count, x.cols};
     matmul<E>(scores.words, table, x, {scores.data, kGroup, false, projection_.bias ? bias_(part) : nullptr}, ahead);
     if (const float scale = projection_.scale; scale != 1)
-      for (Index w = 0; w < scores.words; ++w)
-        for (Index row = 0; row < scores.rows; row += kLanes) scores.set(w, row, scores.get(w, row) * scale);
+      scores.each([=](Index w, Index row, int) { scores.set(w, row, scores.get(w, row) * scale); });
     return scores;
   }
 
@@ -140,9 +153,9 @@ struct Peak {
 class Softmax {
  public:
   Softmax(Index parts, Index rows)
-      : parts_(parts), top_(padded(rows), parts), peak_(padded(rows), parts), rest_(padded(rows), parts) {
+      : parts_(parts), top_(round_up(rows, kGroup), parts), peak_(round_up(rows, kGroup), parts), rest_(round_up(rows, kGroup), parts) {
     for (Index part = 0; part < parts; ++part)
-      for (Index row = 0; row < padded(rows); ++row)
+      for (Index row = 0; row < round_up(rows, kGroup); ++row)
         top_(part)[row] = -1, peak_(part)[row] = -kInfinity, rest_(part)[row] = 0;
   }
 
@@ -166,17 +179,15 @@ class Softmax {
       }
       top[row] = tile.words.first + word, peak[row] = maxima[row], scores.at(word, row) = -kInfinity;
     }
-    for (Index row = 0; row < scores.rows; row += kLanes) {
-      const Vec shift = at_least(splat(kLowest), load(peak + row));
-      Vec total = {};
-      for (Index w = 0; w < scores.words; ++w) {
-        const Vec mass = exp(scores.get(w, row) - shift);
-        scores.set(w, row, mass);
-        total += mass;
-      }
-      store(maxima + row, total);
-      store(rest + row, load(rest + row) + total);
-    }
+    Lanes shift = load<Lanes>(peak), total = {};
+    for (Vec& lane : shift.v) lane = at_least(splat(kLowest), lane);
+    scores.each([&](Index w, Index row, int v) {
+      const Vec mass = exp(scores.get(w, row) - shift.v[v]);
+      scores.set(w, row, mass);
+      total.v[v] += mass;
+    });
+    store(maxima, total);
+    for (Index row = 0; row < scores.rows; row += kLanes) store(rest + row, load(rest + row) + load(maxima + row));
   }
 
   void absorb(Index part, const Tile& tile, Index first, const Scores& scores, float* maxima) const {
