@@ -2,6 +2,7 @@
 
 It suits any model whose logits are its output layer applied to its last hidden state, such as GPT-2 or
 Llama. Models that scale or cap their logits afterwards, such as Gemma 2, would get another loss.
+On several GPUs, start it with torchrun: DataParallel cannot copy a model whose `forward` was replaced.
 """
 
 import argparse

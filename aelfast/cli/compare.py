@@ -45,6 +45,8 @@ def run(args: argparse.Namespace) -> None:
     say(f"Running on {first.describe()}")
     comparison = Comparison(bots, pairs, args.vectors)
     tables = comparison.tables() + rated.tables()
-    scoring.show(args, comparison.as_dict(), [comparison.heading(), *tables])
-    write_report(args.out, comparison, tables)
+    try:
+        write_report(args.out, comparison, tables)
+    finally:
+        scoring.show(args, comparison.as_dict(), [comparison.heading(), *tables])
     say(f"Wrote {args.out}")

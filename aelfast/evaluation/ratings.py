@@ -101,7 +101,8 @@ class Summary:
             names = {system.fingerprint: system.name for system in rating.systems} | names
         uses = Counter(names.values())
         names = {key: f"{name} ({key[:6]})" if uses[name] > 1 else name for key, name in names.items()}
-        self.pairs, self.scores = [], []
+        self.pairs: list[dict[str, Any]] = []
+        self.scores: list[dict[str, Any]] = []
         for keys, group in sorted(groups.items(), key=lambda item: sorted(map(names.__getitem__, item[0]))):
             first, *others = sorted(keys, key=names.__getitem__)
             if others:

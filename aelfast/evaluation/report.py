@@ -111,7 +111,7 @@ def _stages(
     for name, records in logs.items():
         for record in records:
             for key in _CURVES:
-                point = record["step"], record.get(key)
+                point = record["step"], record.get(key, math.nan)
                 if all(isinstance(part, int | float) and math.isfinite(part) for part in point):
                     stages[str(record["stage"])][key][name, str(record["split"])].append(point)
     return {

@@ -64,16 +64,18 @@ def evaluate_all(
     baselines: Mapping[str, Sequence[str]],
 ) -> tuple[dict[str, Scores], dict[str, Sequence[str]]]:
     """Each system's scores and its replies. The first bot's training words define Novelty for all."""
-    if vectors is not None:
-        Path(vectors).open("rb").close()  # A mistyped name should not cost a whole decoding.
     queries, references = [query for query, _ in pairs], [reference for _, reference in pairs]
+    first = next(iter(bots.values()))
+    language, common = first.config.text.language, first.codec.common_words
+    # An overlong text or a mistyped name should not cost a whole decoding.
+    score_systems({}, references, queries=queries, language=language)
+    if vectors is not None:
+        Path(vectors).open("rb").close()
     replies = {
         name: list(tqdm(bot.stream(queries), "Answering", len(queries), leave=False, disable=None))
         for name, bot in bots.items()
     }
     systems = {**replies, **baselines}
-    first = next(iter(bots.values()))
-    language, common = first.config.text.language, first.codec.common_words
     scores = score_systems(
         systems, references, queries=queries, language=language, vectors=vectors, common_words=common
     )

@@ -1,9 +1,11 @@
 """Every metric at once, on plain text. One tokeniser cuts it, so systems with different units compare."""
 
+import gc
 import math
 import os
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
@@ -83,6 +85,19 @@ def score(replies: Sequence[str], references: Sequence[str], **options: Any) -> 
     return score_systems({"": replies}, references, **options)[""]
 
 
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Searching millions of token lists for cycles, which they never form, would double the time."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+@_without_collection()
 def score_systems(
     systems: Mapping[str, Sequence[str]],
     references: Sequence[str],
@@ -101,7 +116,7 @@ def score_systems(
     results = {name: _word_scores(replies, wanted, common_words) for name, replies in said.items()}
     if vectors is not None:
         texts = chain(*targets.values(), *(replies.words for replies in said.values()))
-        table = read_vectors(vectors, wanted=set(chain.from_iterable(texts)))
+        table = read_vectors(os.fspath(vectors), wanted=set(chain.from_iterable(texts)))
         covered = {side: _coverage(words, table) for side, words in targets.items()}
         for name, scores in results.items():
             scores.values |= _vector_scores(said[name].words, targets, table)
