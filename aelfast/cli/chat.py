@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from aelfast.cli import decoding
+from aelfast.prompt import ask
 from aelfast.terminal import printable, say
 
 
@@ -29,16 +30,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _typed() -> Iterator[str]:
-    with suppress(ImportError):
-        import readline  # noqa: F401  (gives `input` a history, and erasing of wide characters)
-
     with suppress(EOFError):
         while True:
-            try:
-                query = input("> " if sys.stdout.isatty() else "")
-                query.encode()
-            except UnicodeError:
-                say(f"That line is not {sys.stdin.encoding} text; type it again.")
-            else:
-                yield query
+            yield ask("> ")
     say("")

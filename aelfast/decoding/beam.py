@@ -59,5 +59,7 @@ def _best_case(totals: np.ndarray, length: int, scorer: Scorer) -> np.ndarray:
     if config.mmi_weight and length < config.mmi_words:
         # The words still to be scored by MMI can add any amount.
         return np.full_like(totals, np.inf)
+    if not (config.length_penalty or config.length_bonus):
+        return totals
     lengths = np.arange(length, config.max_length + 1)
     return final_score(totals[:, None], lengths, config).max(1, initial=-np.inf)

@@ -41,7 +41,7 @@ class Decoder:
         if not len(queries.ids):
             return []
         # The recurrences are a small part of the work, so they keep the models' own precision.
-        with torch.no_grad(), torch.autocast(self.device_type, enabled=False):
+        with torch.inference_mode(), torch.autocast(self.device_type, enabled=False):
             scorer = Scorer(self.tables, queries, config)
             count = len(queries.ids)
             found = sample(scorer, random.spawn(count)) if config.sample else beam_search(scorer, count)

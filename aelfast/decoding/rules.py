@@ -6,7 +6,7 @@ import numpy as np
 
 from aelfast.decoding.config import DecodeConfig
 from aelfast.decoding.scorer import Scorer
-from aelfast.text.vocabulary import END, GO, PAD, UNK
+from aelfast.text.vocabulary import END, PAD
 
 
 class Hypothesis(NamedTuple):
@@ -22,8 +22,8 @@ def final_score(total: Any, length: Any, config: DecodeConfig) -> Any:
 
 
 def banned_words(length: int, config: DecodeConfig) -> np.ndarray:
-    """The ids that may follow no reply of `length` units."""
-    return np.array([PAD, UNK, GO] if length >= config.min_length else [PAD, UNK, GO, END])
+    """The ids that may follow no reply of `length` units. They are the lowest: END is the last special id."""
+    return np.arange(END if length >= config.min_length else END + 1)
 
 
 def blocked_words(replies: np.ndarray, scorer: Scorer) -> np.ndarray:
@@ -49,6 +49,9 @@ def best_words(scorer: Scorer, replies: np.ndarray, k: int) -> tuple[np.ndarray,
         ends = np.full(len(replies), END)
         return scorer.of(ends)[:, None], ends[:, None]
     banned, blocked = banned_words(replies.shape[1], scorer.config), blocked_words(replies, scorer)
-    scores, words = scorer.top(k + len(banned) + int((blocked != PAD).sum(1).max()))
-    forbidden = (words[..., None] == banned).any(2) | (words[..., None] == blocked[:, None]).any(2)
+    most_blocked = int((blocked != PAD).sum(1).max()) if blocked.size else 0
+    scores, words = scorer.top(k + len(banned) + most_blocked)
+    forbidden = words < len(banned)
+    if most_blocked:
+        forbidden |= (words[..., None] == blocked[:, None]).any(2)
     return np.where(forbidden, -np.inf, scores), words
