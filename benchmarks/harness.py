@@ -6,7 +6,7 @@ import re
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ import torch
 
 from aelfast import kernels
 from aelfast.ops.linear import linear
+from benchmarks import gpu_rivals
 
 Work = Callable[[], Any]
 
@@ -89,6 +90,7 @@ class Contest:
         *,
         target: float,
         gpu_target: float | None = None,
+        on_gpu: Callable[[], Mapping[str, Work]] | None = None,
         plain: Work | None = None,
         flops: float = 0,
         traffic: float = 0,
@@ -96,9 +98,12 @@ class Contest:
         """Record `ours` against the fastest of `rivals`, which run at the same dtype.
 
         `plain` is eager float32. The floor comes from the `flops` and the bytes of `traffic` that any dense
-        method needs.
+        method needs. `on_gpu` makes the rivals that only a GPU has, and lets both sides run as CUDA graphs.
         """
-        device = self.device
+        device, eager, notes = self.device, {"ours": ours, **rivals}, {}
+        if device.type == "cuda" and on_gpu:
+            eager |= (more := on_gpu())
+            ours, rivals, notes = gpu_rivals.enter(ours, rivals, more, partial(fastest, device=device))
         trials = {name: fastest(work, device) for name, work in rivals.items()}
         best = min(trials, key=lambda name: trials[name])
         rounds = max(7, min(200, int(SECONDS_A_CONTEST / (trials[best] + fastest(ours, device)))))
@@ -124,10 +129,11 @@ class Contest:
             trials_ms={name: taken * 1e3 for name, taken in trials.items()},
             speedup_over_plain=fastest(plain, device) / median if plain else None,
             share_of_floor=floor / median or None,
-            megabytes=peak_megabytes(ours, device),
-            rival_megabytes=peak_megabytes(rivals[best], device),
+            megabytes=peak_megabytes(eager["ours"], device),
+            rival_megabytes=peak_megabytes(eager[best.removesuffix(gpu_rivals.GRAPHED)], device),
             dtype=str(self.dtype).removeprefix("torch."),
             device=torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
             back_end=kernels.describe(device),
             torch=torch.__version__,
+            **notes,
         )

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import aelfast
-from benchmarks import inputs, stock
+from benchmarks import gpu_rivals, inputs, stock
 from benchmarks.harness import Contest, Work
 from benchmarks.inputs import Shape, forward_and_backward
 
@@ -53,6 +53,7 @@ def test_gru(
         plain=work(nn.GRU, torch.float32),
         target=target,
         gpu_target=2 if target > 1 else None,
+        on_gpu=dict,
         flops=18 * (rows * steps if lengths is None else int(lengths.sum())) * hidden * (width + hidden),
     )
 
@@ -105,6 +106,7 @@ def test_attention_decoder(contest: Contest, rows: int, steps: int, target: floa
         {"eager": work(eager), "compiled": work(partial(stock_attention, torch.compile(_attention_step)))},
         plain=work(eager, torch.float32),
         target=target,
+        on_gpu=dict,
         flops=6 * rows * steps * (768 * (50 + 512 + 256) + 256 * (256 + 512)),
     )
 
@@ -146,6 +148,13 @@ def test_rollout(contest: Contest, shape: Shape, target: float) -> None:
             function, [decoder, fed, state, STEPS], [state, *decoder.cell.parameters()]
         )
 
+    def on_gpu() -> dict[str, Work]:
+        tables = decoder.projection.weight, decoder.embedding.weight
+        return {
+            name: work(partial(stock_rollout, gpu_rivals.on_padded_tables(embed, *tables)), decoder)
+            for name, embed in gpu_rivals.embedders().items()
+        }
+
     contest(
         work(nn.Module.__call__, decoder),
         {
@@ -155,6 +164,7 @@ def test_rollout(contest: Contest, shape: Shape, target: float) -> None:
         plain=work(partial(stock_rollout, stock.embed), copy.deepcopy(decoder).float()),
         target=target,
         gpu_target=2 if target > 1 else None,
+        on_gpu=on_gpu,
         flops=4 * STEPS * shape.rows * shape.words * (shape.hidden + shape.width),
         traffic=2 * STEPS * (decoder.projection.weight.nbytes + decoder.embedding.weight.nbytes),
     )

@@ -4,11 +4,10 @@ from collections.abc import Callable
 from functools import partial
 
 import pytest
-import torch
 from torch import Tensor
 
 import aelfast
-from benchmarks import stock
+from benchmarks import gpu_rivals, stock
 from benchmarks.harness import Contest, Work
 from benchmarks.inputs import Shape, forward_and_backward, tables, word_ids
 
@@ -23,6 +22,10 @@ def _embedding(contest: Contest, shape: Shape, target: float, learned: bool) -> 
     def work(function: Callable[..., Tensor], inputs: list[Tensor]) -> Work:
         return forward_and_backward(function, inputs, inputs if learned else inputs[:1])
 
+    def on_gpu() -> dict[str, Work]:
+        padded = [*map(gpu_rivals.pad, inputs[:3]), inputs[3]]
+        return {name: work(rival, padded) for name, rival in gpu_rivals.embedders().items()}
+
     inputs = tables(shape, contest.device, contest.dtype)
     contest(
         work(aelfast.approximate_embedding, inputs),
@@ -30,6 +33,7 @@ def _embedding(contest: Contest, shape: Shape, target: float, learned: bool) -> 
         plain=work(stock.embed, [tensor.detach().float() for tensor in inputs]),
         target=target,
         gpu_target=2 if target == 1.6 else 1.3,
+        on_gpu=on_gpu,
         flops=2 * (2 + learned) * shape.rows * shape.words * (shape.hidden + shape.width),
         traffic=(2 + learned) * (inputs[1].nbytes + inputs[2].nbytes),
     )
@@ -72,6 +76,7 @@ def test_loss(contest: Contest, shape: Shape, target: float) -> None:
         else None,
         target=target,
         gpu_target=min(target, 1.7),
+        on_gpu=lambda: {name: work(*rival) for name, rival in gpu_rivals.losses(*inputs).items()},
         flops=6 * shape.rows * shape.words * shape.hidden,
         traffic=3 * weight.nbytes,
     )
@@ -81,12 +86,18 @@ def _choosing(
     contest: Contest, shape: Shape, target: float, ours: Callable[..., object], rivals: stock.Rivals
 ) -> None:
     hidden, weight, _, bias = tables(shape, contest.device, contest.dtype)
+
+    def on_gpu() -> dict[str, Work]:
+        padded = gpu_rivals.pad(hidden), gpu_rivals.pad(weight), bias
+        return {f"padded, {name}": partial(rivals[name], *padded) for name in ("eager", "compiled")}
+
     contest(
         partial(ours, hidden, weight, bias=bias),
         {name: partial(rival, hidden, weight, bias) for name, rival in rivals.items()},
         plain=partial(rivals["eager"], hidden.float(), weight.float(), bias.float()),
         target=target,
         gpu_target=3 if target >= 2 else None,
+        on_gpu=on_gpu,
         flops=2 * shape.rows * shape.words * shape.hidden,
         traffic=weight.nbytes,
     )

@@ -1,0 +1,136 @@
+"""The rivals that only a GPU has: CUDA graphs, padded tables, SDPA, and other libraries' fused losses."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from benchmarks import stock
+
+Work = Callable[[], Any]
+
+GRAPHED = ", as a CUDA graph"
+MOST_GRAPHS = 4  # Each keeps its own memory.
+
+
+def pad(tensor: Tensor, spare: int = 0) -> Tensor:
+    """A copy with at least `spare` more columns, and a multiple of 16: 200 and 300 become 208 and 304."""
+    return F.pad(tensor.detach(), (0, spare + -(tensor.shape[-1] + spare) % 16))
+
+
+def sdpa(hidden: Tensor, weight: Tensor, embedding: Tensor, bias: Tensor) -> Tensor:
+    """The expected embedding as one head of attention. Its fused kernels need padded widths."""
+    heads = (tensor[None, None] for tensor in (hidden, weight, embedding))
+    return F.scaled_dot_product_attention(*heads, attn_mask=bias[None, None, None], scale=1.0)[0, 0]
+
+
+def embedders() -> stock.Rivals:
+    """For padded inputs."""
+    return {
+        "padded": stock.embed,
+        "padded, compiled": torch.compile(stock.embed, dynamic=False),
+        "SDPA": sdpa,
+    }
+
+
+def on_padded_tables(
+    embed: Callable[..., Tensor], weight: Tensor, embedding: Tensor
+) -> Callable[..., Tensor]:
+    """`embed` for a loop over frozen tables, which it pads once."""
+    tables = pad(weight), pad(embedding)
+
+    def padded(hidden: Tensor, _weight: Tensor, _embedding: Tensor, bias: Tensor) -> Tensor:
+        hidden = F.pad(hidden, (0, tables[0].shape[1] - hidden.shape[1]))
+        return embed(hidden, *tables, bias)[:, : embedding.shape[1]]
+
+    return padded
+
+
+def _liger(chunk: int, hidden: Tensor, weight: Tensor, bias: Tensor, target: Tensor) -> Tensor:
+    from liger_kernel.ops.fused_linear_cross_entropy import LigerFusedLinearCrossEntropyFunction
+
+    # Its chunks hold `budget` times as many logits as `hidden` has numbers: 2 rows of 1,024 by default.
+    budget = -(-chunk * len(weight) // hidden.numel())
+    defaults = None, -100, 0.0, 0.0, "mean", None, False, None, False, False, False, None, None
+    return LigerFusedLinearCrossEntropyFunction.apply(hidden, weight, target, bias, *defaults, budget)[0]
+
+
+def _fla(chunk: int, hidden: Tensor, weight: Tensor, bias: Tensor, target: Tensor) -> Tensor:
+    from fla.modules import FusedLinearCrossEntropyLoss
+
+    return FusedLinearCrossEntropyLoss(num_chunks=-(-len(hidden) // chunk))(hidden, target, weight, bias)
+
+
+def _cut(filter_eps: str | None, hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
+    from cut_cross_entropy import linear_cross_entropy
+
+    return linear_cross_entropy(hidden, weight, target, filter_eps=filter_eps)
+
+
+def losses(
+    hidden: Tensor, weight: Tensor, bias: Tensor
+) -> dict[str, tuple[Callable[..., Tensor], list[Tensor]]]:
+    """Each rival with its inputs, which the target is to follow."""
+    padded = [pad(hidden), pad(weight), bias]
+    rivals = {"padded": stock.loss, "padded, compiled": torch.compile(stock.loss, dynamic=False)}
+    for chunk in sorted({min(size, len(hidden)) for size in (256, 1024, 4096)}):
+        rivals[f"Liger, {chunk} rows"] = partial(_liger, chunk)
+        rivals[f"flash-linear-attention, {chunk} rows"] = partial(_fla, chunk)
+    # Cut Cross-Entropy's release takes no bias, so that goes in a spare column.
+    folded = [pad(hidden, 1), pad(weight, 1)]
+    folded[0][:, -1], folded[1][:, -1] = 1, bias.detach()
+    return {
+        **{name: (rival, padded) for name, rival in rivals.items()},
+        "Cut Cross-Entropy": (partial(_cut, None), folded),
+        "Cut Cross-Entropy, dropping small gradients": (partial(_cut, "high"), folded),
+    }
+
+
+def graphed(work: Work) -> Work | None:
+    """`work` as a CUDA graph, or None if it waits for the GPU, which no graph can."""
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    try:
+        torch.cuda.set_sync_debug_mode("error")
+        with torch.cuda.stream(stream):
+            work()
+    except RuntimeError as error:
+        if "synchronizing" not in str(error):
+            raise
+        return None
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+        stream.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream):
+        work()
+    return graph.replay
+
+
+class Field(NamedTuple):
+    ours: Work  # As a graph, if the rivals were offered one and it could take one too.
+    rivals: dict[str, Work]
+    notes: dict[str, Any]  # For the benchmark's record.
+
+
+def enter(
+    ours: Work, rivals: Mapping[str, Work], more: Mapping[str, Work], seconds: Callable[[Work], float]
+) -> Field:
+    """Add `more` to the rivals, and graphs of the fastest. One that cannot run is noted, not fatal."""
+    field, failures = {**rivals, **more}, {}
+    times = {name: seconds(work) for name, work in rivals.items()}
+    for name, work in more.items():
+        try:
+            times[name] = seconds(work)
+        except Exception as error:
+            failures[name] = repr(error)[:300]
+            del field[name]
+    for name in sorted(times, key=lambda name: times[name])[:MOST_GRAPHS]:
+        if replay := graphed(field[name]):
+            field[name + GRAPHED] = replay
+    notes = {"failed_rivals": failures, "speedup_without_graphs": min(times.values()) / seconds(ours)}
+    replay = graphed(ours)
+    return Field(replay or ours, field, notes | {"ours_graphed": replay is not None})
