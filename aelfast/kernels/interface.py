@@ -4,7 +4,7 @@ Letters: N rows, V words, H hidden width, D embedding width, B sequences, T step
 to, A attention width.
 
 The activations' dtype is the *compute* dtype. Under autocast a table (`weight`, `embedding`, `bias` of a
-sweep) may be float32 while they are 16-bit: the back end rounds it as it reads. *Wide* is float32, or
+sweep) may be float32 while they are 16-bit: the back end rounds a matrix as it reads. *Wide* is float32, or
 float64 when that is the compute dtype. Inputs have any strides and are never written. Outputs are new and
 contiguous. There is at least one row and one word. A NaN stays in its row, and ids stay in range.
 """
@@ -93,7 +93,9 @@ class Attention(NamedTuple):
     values: Tensor  # (B, S, 3H)
     score: Tensor  # (A,)
     lengths: Tensor  # (B,) int64: the positions in use, taken as at least 1 and at most S
-    order: Tensor  # (B,) int64, a permutation: packed sequence b attends to row order[b] of the above
+    # (B,) int64: packed sequence b attends to row order[b] of the above. A backward pass needs a permutation;
+    # without one the above may have any number of rows.
+    order: Tensor
 
 
 class Scan(NamedTuple):

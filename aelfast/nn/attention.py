@@ -64,10 +64,7 @@ class AttentionGRU(nn.Module):
         if steps == 0:
             raise _checks.ArgumentError("inputs must have at least one step")
         state = _checks.operand("state", state, (batch, self.cell.hidden_size), "inputs", inputs)
-        memory = self._checked(memory, inputs)
-        weight_ih, weight_hh, bias_ih, bias_hh = cell_parameters(self.cell, self.cell.input_size, state)
-        weight = torch.cat([weight_hh, self.query.weight.to(state.dtype)])
-        bias = F.pad(bias_hh, (0, self.query.out_features))
+        memory = self._checked(memory, inputs, batch)
 
         order, rows = torch.arange(batch, device=state.device), None
         sizes: Tensor | int = steps
@@ -80,11 +77,7 @@ class AttentionGRU(nn.Module):
                 step, sequence = running.nonzero().unbind(1)
                 rows, sizes, state = step * batch + order[sequence], running.sum(1), state[order]
 
-        projected = linear(_gather(inputs.transpose(0, 1), rows), weight_ih[:, : self.input_size], bias_ih)
-        attention = Attention(
-            memory.keys, memory.values, self.score.weight[0].to(state.dtype), memory.lengths, order
-        )
-        outputs, _, weights = scan(projected, sizes, state, weight, bias, attention=attention)
+        outputs, _, weights = self._scan(_gather(inputs.transpose(0, 1), rows), sizes, state, memory, order)
         states, weights = (_spread(part, rows, steps, batch).transpose(0, 1) for part in (outputs, weights))
         if lengths is not None:
             states, weights = (
@@ -92,20 +85,48 @@ class AttentionGRU(nn.Module):
             )
         return states, weights @ memory.encoded
 
-    def _checked(self, memory: Memory, inputs: Tensor) -> Memory:
-        encoded = _checks.operand(
-            "memory.encoded", memory.encoded, (inputs.shape[0], None, None), "inputs", inputs
+    @torch.no_grad()
+    def step(self, inputs: Tensor, state: Tensor, memory: Memory, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """A decoding step, without gradients: states (R, H) and contexts (R, M) from inputs (R, I).
+
+        Row r attends to row `rows[r]` of `memory`, so that a query's hypotheses need no copies of it.
+        """
+        inputs = _checks.leading("inputs", inputs)
+        _checks.expect("inputs", inputs, (None, self.input_size), "state", state)
+        state = _checks.operand("state", state, (len(inputs), self.cell.hidden_size), "inputs", inputs)
+        memory = self._checked(memory, inputs, None)
+        count, positions, _ = memory.encoded.shape
+        # Selecting also checks the rows' range, which the kernels do not.
+        places = torch.arange(count * positions, device=state.device).view(count, positions)
+        places = places.index_select(0, _checks.lengths_of("rows", rows, "inputs", inputs))
+        outputs, _, weights = self._scan(inputs, 1, state, memory, places[:, 0] // positions)
+        encoded = memory.encoded.flatten(0, 1)
+        return outputs, F.embedding_bag(places, encoded, mode="sum", per_sample_weights=weights)
+
+    def _scan(
+        self, inputs: Tensor, sizes: Tensor | int, state: Tensor, memory: Memory, order: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        weight_ih, weight_hh, bias_ih, bias_hh = cell_parameters(self.cell, self.cell.input_size, state)
+        weight = torch.cat([weight_hh, self.query.weight.to(state.dtype)])
+        bias = F.pad(bias_hh, (0, self.query.out_features))
+        projected = linear(inputs, weight_ih[:, : self.input_size], bias_ih)
+        attention = Attention(
+            memory.keys, memory.values, self.score.weight[0].to(state.dtype), memory.lengths, order
         )
+        return scan(projected, sizes, state, weight, bias, attention=attention)
+
+    def _checked(self, memory: Memory, inputs: Tensor, batch: int | None) -> Memory:
+        encoded = _checks.operand("memory.encoded", memory.encoded, (batch, None, None), "inputs", inputs)
         if encoded.shape[1] == 0:
             raise _checks.ArgumentError("memory has no position to attend to")
-        shape = inputs.shape[0], encoded.shape[1]
+        shape = encoded.shape[:2]
         return Memory(
             encoded,
             _checks.operand("memory.keys", memory.keys, (*shape, self.query.out_features), "inputs", inputs),
             _checks.operand(
                 "memory.values", memory.values, (*shape, 3 * self.cell.hidden_size), "inputs", inputs
             ),
-            _checks.lengths_of("memory.lengths", memory.lengths, "inputs", inputs),
+            _checks.lengths_of("memory.lengths", memory.lengths, "memory.encoded", encoded),
         )
 
 

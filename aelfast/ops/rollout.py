@@ -8,7 +8,7 @@ from torch import Tensor
 
 from aelfast import kernels
 from aelfast.kernels import reference
-from aelfast.kernels.interface import Cell, Gradients, Tables, Trace, TraceGradients
+from aelfast.kernels.interface import Cell, Gradients, Tables, Trace, TraceGradients, wide
 from aelfast.ops._registry import asked, define, differentiate, through_formula
 from aelfast.ops.approximate_embedding import soft_embed, soft_embed_backward
 from aelfast.ops.linear import linear
@@ -36,12 +36,18 @@ def rollout(
     ):
         return fused_rollout(first_input, state, *cell, *tables, noise, lengths, hard, end_id)[:3]
 
+    # As in the kernels, the state stays wide from step to step.
+    dtype, loop = state.dtype, wide(state.dtype)
+
     def embed(hidden: Tensor, _: int) -> tuple[Tensor, Tensor]:
-        expected, _offset, top, _lse = soft_embed(hidden.to(state.dtype), *tables)
-        soft = expected.to(state.dtype)
+        soft, _offset, top, _lse = soft_embed(hidden.to(dtype), *tables)
         return reference.straight_through(soft, tables.embedding, top) if hard else soft, top
 
-    return reference.rollout(first_input, state, cell, embed, noise, lengths, end_id)
+    first_input, state, *parameters = (tensor.to(loop) for tensor in (first_input, state, *cell))
+    outputs, top, lengths = reference.rollout(
+        first_input, state, Cell(*parameters), embed, noise, lengths, end_id
+    )
+    return outputs.to(dtype), top, lengths
 
 
 def _fused_rollout(

@@ -99,7 +99,10 @@ def _empty_gradients(saved: Any, upstream: Any, weight: Tensor, attention: Any, 
 
 def _values_gradient(weights: Tensor, d_projected: Tensor, sizes: Tensor, order: Tensor) -> Tensor:
     """Each sequence's attention weights (T, S) against its gates' gradient (T, 3H), by the memory's rows."""
-    sizes = sizes.to(order.device, non_blocking=True)
+    steps, batch = sizes.shape[0], order.shape[0]
+    if weights.shape[0] == steps * batch:  # No padding was dropped, as always on a GPU.
+        weights, d_projected = (part.unflatten(0, (steps, batch)) for part in (weights, d_projected))
+        return (weights.permute(1, 2, 0).to(d_projected.dtype) @ d_projected.transpose(0, 1))[order.argsort()]
     sequence = order.argsort()[:, None]
     running = sequence < sizes
     rows = (sizes.cumsum(0) - sizes + sequence) * running

@@ -9,7 +9,7 @@ namespace {
 class Attending {
  public:
   Attending(const Attention& attention, Index sequence) : score_(attention.score, 0) {
-    const Index positions = attention.keys.rows / attention.order.rows, row = attention.order.at<Index>(sequence);
+    const Index positions = attention.keys.rows / attention.lengths.rows, row = attention.order.at<Index>(sequence);
     first = row * positions;
     length = larger(1, smaller(positions, attention.lengths.at<Index>(row)));
     keys_ = attention.keys.slice(first, length), values_ = attention.values.slice(first, length);

@@ -96,9 +96,9 @@ __attribute__((noinline)) void panel(Index rows, Left a, const Right& b, Product
 // alone. What is pending in `ahead` is spread over this and the following matmuls, `calls` in all.
 template <class E>
 void matmul(Index rows, const Left& a, const Right& b, const Product& c, Ahead& ahead, Index calls = 1) {
-  const Index vectors = chunks(b.cols, kLanes), steps = larger(1, chunks(rows, 8) * b.depth * calls);
+  const Index vectors = chunks(b.cols, kLanes), steps = larger(1, chunks(rows, vectors == 1 ? 12 : 8) * b.depth * calls);
   const Index pace = smaller(rows < 6 || vectors < 3 ? 128 : 64, chunks(ahead.pending(), steps));
-  if (vectors == 1) return panel<E, 8, 1>(rows, a, b, c, ahead, pace);
+  if (vectors == 1) return panel<E, 12, 1>(rows, a, b, c, ahead, pace);
   if constexpr (kRegisters == 16) {
     panel<E, 6, 2>(rows, a, b, c, ahead, pace);
   } else {
