@@ -10,6 +10,8 @@ from pathlib import Path
 
 SOURCES = Path(__file__).resolve().parent
 OLDEST = (12, 5)  # The first release with cudaGetDriverEntryPointByVersion.
+# A whole compiler, for those with a driver but no toolkit. Its parts must be of one release.
+WHEELS = [f"nvidia-{part}==13.0.*" for part in ("cuda-nvcc", "cuda-crt", "cuda-runtime", "cuda-cccl", "nvvm")]
 FLAGS = [
     "-std=c++17",
     "-O3",

@@ -1,3 +1,5 @@
+# ruff: noqa: ANN001, ANN201 (Triton reads annotations as types of its own)
+# mypy: allow-untyped-defs
 """The backward sweep of an expected embedding: each block's share of the hidden rows' gradient."""
 
 import triton
@@ -28,8 +30,8 @@ def row_dots(left, right, ids, live, WIDTH: tl.constexpr):
 
 @triton.jit(do_not_specialize=["rows", "words", "descending"])
 def backward_sweep(
-    hidden, weight, embedding, biases, grad, expected, top, lse, order, records, rows, words, scale, descending,
-    H: tl.constexpr, D: tl.constexpr, W_STRIDE: tl.constexpr, E_STRIDE: tl.constexpr,
+    hidden, weight, embedding, biases, grad, expected, top, lse, order, records, rows, words, scale,
+    descending, H: tl.constexpr, D: tl.constexpr, W_STRIDE: tl.constexpr, E_STRIDE: tl.constexpr,
     ROWS: tl.constexpr, WORDS: tl.constexpr, RESIDENT: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """Fill `records` (splits, rows): the H sums of dS * weight, the sum of dS, and g·expected.

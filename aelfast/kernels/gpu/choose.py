@@ -1,3 +1,5 @@
+# ruff: noqa: ANN001, ANN201 (Triton reads annotations as types of its own)
+# mypy: allow-untyped-defs
 """Top-k and sampling: a sweep keeps each tile's peak and mass, then a row revisits its winning tiles."""
 
 import triton

@@ -1,3 +1,5 @@
+# ruff: noqa: ANN001, ANN201 (Triton reads annotations as types of its own)
+# mypy: allow-untyped-defs
 """The forward sweep: each block's share of a softmax's mass, and of its weighted sum of a table."""
 
 import triton

@@ -1,3 +1,5 @@
+# ruff: noqa: ANN001, ANN201 (Triton reads annotations as types of its own)
+# mypy: allow-untyped-defs
 """Join the records that a sweep's blocks left. A program takes one row and COLUMNS of its columns.
 
 The backward merges also fill `terms` (4, padded rows), which is what `table_sweep` needs to know of each row.
@@ -127,7 +129,9 @@ def merge_loss(
     mass = others * shrink + tl.exp2(logit - peak)
     log_mass = peak + tl.log2(mass)
     if tl.program_id(1) == 0:
-        tl.store(loss + row, tl.where(kept, (peak - logit) * LN_2 + tl.log(mass), 0.0))
+        # When the target is on top, most of a small loss is in what 1 + others rounds away.
+        lost = tl.where(peak == logit, (others * shrink - (mass - 1)) / mass, 0.0)
+        tl.store(loss + row, tl.where(kept, (peak - logit) * LN_2 + tl.log(mass) + lost, 0.0))
         tl.store(lse + row, tl.where(kept, log_mass * LN_2, 0.0))
 
     factor = tl.where(kept, tl.load(row_weight + row), 0.0)

@@ -1,4 +1,4 @@
-"""The `Recurrences` protocol on the CUDA module. Only the rollout needs Triton, and imports it when called."""
+"""The `Recurrences` protocol on the CUDA module. Only the rollout needs Triton, and imports it late."""
 
 import struct
 from typing import Any

@@ -1,3 +1,5 @@
+# ruff: noqa: ANN001, ANN201 (Triton reads annotations as types of its own)
+# mypy: allow-untyped-defs
 """The sweeps as steps of a rollout. csrc/cuda launches these, with its block of arguments and a step."""
 
 import torch

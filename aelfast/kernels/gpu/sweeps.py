@@ -47,9 +47,10 @@ def soft_embed_backward(
     hidden: Tensor, tables: Tables, soft: Soft, grad: Tensor, needs: Sequence[bool]
 ) -> Gradients:
     for_hidden, for_weight, for_embedding, for_bias = needs
-    dtypes = [
-        None if t is None or not need else t.dtype for t, need in zip(tables[:3], needs[1:], strict=True)
-    ]
+    weight_dtype, embedding_dtype, bias_dtype = (
+        given.dtype if need and given is not None else None
+        for given, need in zip(tables[:3], needs[1:], strict=True)
+    )
     grad_hidden = grad_weight = grad_embedding = grad_bias = None
     with torch.cuda.device_of(hidden):
         hidden, grad, top, lse = dense(hidden), dense(grad), dense(soft.top), dense(soft.lse)
@@ -71,13 +72,13 @@ def soft_embed_backward(
             )  # fmt: skip
         if terms is not None:
             grad_weight, grad_bias = _table_gradients(
-                table.SOFT_WEIGHT.value, hidden, tables, grad, terms, dtypes[0], dtypes[2]
+                table.SOFT_WEIGHT.value, hidden, tables, grad, terms, weight_dtype, bias_dtype
             )
         if for_embedding:
             if terms is None:
                 terms = F.pad(lse * LOG2_E.value, (0, _whole_tiles(rows) - rows), value=torch.inf)
             grad_embedding, _ = _table_gradients(
-                table.SOFT_EMBEDDING.value, hidden, tables, grad, terms, dtypes[1], None
+                table.SOFT_EMBEDDING.value, hidden, tables, grad, terms, embedding_dtype, None
             )
     return grad_hidden, grad_weight, grad_embedding, grad_bias
 
@@ -144,20 +145,14 @@ def sample(
         uniform, scale = dense(uniform), float(scale)
         for batch, operands, constants in _summaries(hidden, weight, bias, scale):
             choose.pick_sample[(len(operands[0]),)](
-                *operands,
-                uniform[batch],
-                log_probs[batch],
-                ids[batch],
-                len(weight),
-                scale,
-                *constants,
+                *operands, uniform[batch], log_probs[batch], ids[batch], len(weight), scale, *constants,
                 num_warps=8,
-            )
+            )  # fmt: skip
     return log_probs, ids
 
 
 def stage(tables: Tables, dtype: torch.dtype, rounded: bool) -> Tables:
-    """The tables as the sweeps read them. Those that will be read many times are `rounded` to `dtype` first."""
+    """The tables as the sweeps read them. If read many times, they are best `rounded` to `dtype` first."""
     weight, embedding = (streamable(matrix, dtype if rounded else matrix.dtype) for matrix in tables[:2])
     scale = float(tables.scale)
     return Tables(weight, embedding, stage_bias(tables.bias, weight, scale), scale)

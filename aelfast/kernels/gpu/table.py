@@ -1,3 +1,5 @@
+# ruff: noqa: ANN001, ANN201 (Triton reads annotations as types of its own)
+# mypy: allow-untyped-defs
 """The tables' gradients. A block owns a tile of words and streams the rows, so nothing needs atomics."""
 
 import triton
@@ -18,9 +20,9 @@ def table_sweep(
 ):  # fmt: skip
     """Fill `grad_table` (splits, V, width) and `grad_bias` (splits, V), either of which may be None.
 
-    `terms` (4, padded rows) has each row's log-sum-exp in base 2; its weight in the loss, or g·expected; the word
-    whose logit's gradient would cancel; and that gradient. `spread` is the loss's smoothing / V.
-    SOFT_EMBEDDING reads only the first of the four.
+    `terms` (4, padded rows) has each row's log-sum-exp in base 2; its weight in the loss, or g·expected;
+    the word whose logit's gradient would cancel; and that gradient. SOFT_EMBEDDING reads only the first.
+    `spread` is the loss's smoothing / V.
     """
     first_word, split, first_tile, tiles = share(words, rows, WORDS, ROWS)
     ids = first_word + tl.arange(0, WORDS)
@@ -50,10 +52,8 @@ def table_sweep(
             word = tl.load(terms + 2 * stride + slots).to(tl.int32, bitcast=True)
             exact = tl.load(terms + 3 * stride + slots)
             if KIND == SOFT_WEIGHT:
-                slopes *= (
-                    inner(embeddings, open_tile(grad, first, rows, dtype, ROWS, D, G_STRIDE, RESIDENT))
-                    - factor
-                )
+                grads = open_tile(grad, first, rows, dtype, ROWS, D, G_STRIDE, RESIDENT)
+                slopes *= inner(embeddings, grads) - factor
             else:
                 slopes = slopes * factor - spread * factor
             slopes = tl.where(ids[:, None] == word[None, :], exact[None, :], slopes)

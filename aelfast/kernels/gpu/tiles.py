@@ -1,3 +1,5 @@
+# ruff: noqa: ANN001, ANN201 (Triton reads annotations as types of its own)
+# mypy: allow-untyped-defs
 """What every sweep shares: a block's part of the work, and a tile of logits. Logits are kept in base 2."""
 
 import math

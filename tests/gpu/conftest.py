@@ -1,0 +1,34 @@
+"""Tests that take `device` run on a GPU, or emulated in the processes that test_emulated.py starts."""
+
+import importlib.util
+import os
+
+import pytest
+import torch
+
+EMULATED = "AELFAST_EMULATE" in os.environ
+collect_ignore_glob = [] if importlib.util.find_spec("triton") else ["*"]
+
+if EMULATED:
+    from tests.gpu import emulation
+
+    emulation.install()
+
+
+@pytest.fixture(params=["cpu"] if EMULATED else [pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """The device. Memory that nothing has written holds NaNs there, and stock float32 is not tf32."""
+    torch.manual_seed(0)
+    torch.set_deterministic_debug_mode("warn")
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield torch.device(request.param)
+    torch.set_deterministic_debug_mode("default")
+
+
+@pytest.fixture
+def pretend(device, monkeypatch):
+    """Plan launches as if the card had other properties."""
+    from aelfast.kernels.gpu import launch
+
+    card = launch.card(device)
+    return lambda **changes: monkeypatch.setattr(launch, "card", lambda _: card._replace(**changes))

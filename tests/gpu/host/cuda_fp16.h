@@ -1,0 +1,1 @@
+// The type is in cuda_runtime.h.

@@ -1,0 +1,84 @@
+"""Run the GPU's tests without one: Triton in its interpreter, and csrc/cuda on the host under sanitizers."""
+
+import os
+import subprocess
+import sys
+import sysconfig
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pybind11
+import pytest
+
+HERE = Path(__file__).parent
+ROOT = HERE.parents[1]
+CUDA = ROOT / "csrc" / "cuda"
+SANITIZERS = {"address,undefined": "libasan.so", "thread": "libtsan.so"}
+
+
+def run_tests(name, **environment):
+    return subprocess.run(
+        [sys.executable, "-m", "pytest", "-x", "-q", "-s", "-p", "no:cacheprovider", HERE / name],
+        cwd=ROOT, env={**os.environ, "OMP_NUM_THREADS": "1", **environment}, capture_output=True, text=True,
+    )  # fmt: skip
+
+
+def compile_all(sources, folder, *flags):
+    # Kernels reinterpret shared memory, which nvcc allows.
+    common = ["-std=c++17", "-fPIC", "-fno-strict-aliasing", f"-I{HERE / 'host'}", "-x", "c++", "-c"]
+
+    def compile_one(source):
+        subprocess.run(["g++", *common, *flags, source, "-o", folder / f"{source.stem}.o"], check=True)
+        return folder / f"{source.stem}.o"
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return list(pool.map(compile_one, sources))
+
+
+def build_plain(folder):
+    """The objects that no sanitizer looks into."""
+    includes = f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}"
+    return compile_all([CUDA / "module.cpp"], folder, *includes) + compile_all(
+        (HERE / "host").glob("*.cpp"), folder, "-O2", "-U_FORTIFY_SOURCE"
+    )
+
+
+def build_for_host(plain, sanitizer, folder):
+    """The environment in which tests take the sanitized build for the CUDA module."""
+    flags = f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all"
+    objects = compile_all(CUDA.glob("*.cu"), folder, "-O1", "-g1", *flags)
+    subprocess.run(["g++", "-shared", *flags, *plain, *objects, "-o", folder / "_cuda.so"], check=True)
+    # The sanitizer can only wrap exceptions if the C++ library is there when it starts.
+    names = SANITIZERS[sanitizer], "libstdc++.so"
+    preload = [
+        subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip() for name in names
+    ]
+    return {
+        "AELFAST_EMULATE": str(folder / "_cuda.so"),
+        "LD_PRELOAD": " ".join(preload),
+        "ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0",
+        "TSAN_OPTIONS": "halt_on_error=1",
+    }
+
+
+@pytest.fixture(scope="module")
+def runs(request, tmp_path_factory):
+    """The selected runs, started together so that they share the cores."""
+    items = [item for item in request.session.items if "runs" in item.fixturenames]
+    wanted = {item.callspec.params["name"] for item in items}
+    plain = build_plain(tmp_path_factory.mktemp("host")) if wanted & set(SANITIZERS) else []
+
+    def run(name, folder):
+        if name in SANITIZERS:
+            return run_tests("test_recurrences.py", **build_for_host(plain, name, folder))
+        return run_tests("test_sweeps.py", AELFAST_EMULATE="triton")
+
+    with ThreadPoolExecutor() as pool:
+        yield {name: pool.submit(run, name, tmp_path_factory.mktemp("run")) for name in wanted}
+
+
+@pytest.mark.parametrize("name", ["triton", *SANITIZERS])
+def test_emulated(runs, name):
+    result = runs[name].result()
+    assert result.returncode == 0, result.stdout[-8000:] + result.stderr[:8000]
+    assert "skipped" not in result.stdout

@@ -1,0 +1,257 @@
+"""The Triton sweeps, through the public ops."""
+
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import aelfast
+from aelfast.kernels import reference
+from aelfast.kernels.gpu import sweeps
+from aelfast.kernels.interface import Tables
+from tests.accuracy import SHAPES, assert_accurate, error, problem, with_gradients
+from tests.gpu.checks import DTYPES, check_embedding, check_loss, check_sample, check_topk, log_softmaxes
+
+LAYOUTS = {
+    "contiguous": lambda t: t,
+    "transposed": lambda t: t.t().contiguous().t(),
+    "columns": lambda t: F.pad(t, (0, 6))[..., :-6],
+    "unaligned": lambda t: F.pad(t, (1, 2))[..., 1:-2],
+    "every other": lambda t: t.repeat_interleave(2, -1)[..., ::2],
+}
+
+
+@st.composite
+def cases(draw):
+    """A function from a device to hidden, weight, embedding and bias. Smaller sizes make errors noisy."""
+    sizes = (
+        draw(st.integers(8, 140)),
+        draw(st.integers(20, 300)),
+        draw(st.integers(8, 260)),
+        draw(st.integers(8, 250)),
+    )
+    kind = draw(st.sampled_from(SHAPES)), draw(st.sampled_from(DTYPES))
+    layouts = [LAYOUTS[draw(st.sampled_from(list(LAYOUTS)))] for _ in range(4)]
+    count = draw(st.sampled_from([4, 3]))
+    return lambda device: [lay(t) for lay, t in zip(layouts, problem(*sizes, *kind, device), strict=True)][
+        :count
+    ]
+
+
+def targets(rows, words, device):
+    target = torch.randint(words, (rows,))
+    target[0], target[-1], target[1::5] = 0, words - 1, -100
+    return target.to(device)
+
+
+def all_results(hidden, weight, embedding, bias, target):
+    """Every op's outputs, and its gradients for `hidden`, by rows."""
+    soft = with_gradients(lambda h: aelfast.approximate_embedding(h, weight, embedding, bias), [hidden])
+    loss = with_gradients(
+        lambda h: aelfast.linear_cross_entropy(h, weight, target, linear_bias=bias, reduction="none"),
+        [hidden],
+    )
+    uniform = torch.linspace(0.1, 0.9, len(hidden), dtype=torch.float64, device=hidden.device)
+    sampled = aelfast.linear_sample(hidden, weight, bias, uniform=uniform)
+    return [*soft, *loss, *aelfast.linear_topk(hidden, weight, 3, bias), *sampled]
+
+
+@settings(max_examples=10)
+@given(case=cases(), temperature=st.sampled_from([1.0, 0.5, 3.0]))
+def test_embedding_is_accurate(device, case, temperature):
+    check_embedding(case(device), temperature)
+
+
+@settings(max_examples=10)
+@given(
+    case=cases(), reduction=st.sampled_from(["mean", "sum", "none"]), smoothing=st.sampled_from([0.0, 0.1])
+)
+def test_loss_is_accurate(device, case, reduction, smoothing):
+    hidden, weight, _, *bias = case(device)
+    target = targets(len(hidden), len(weight), device)
+    check_loss([hidden, weight, *bias], target, reduction=reduction, label_smoothing=smoothing)
+
+
+@settings(max_examples=8)
+@given(case=cases(), k=st.integers(1, 20))
+def test_chosen_words_are_accurate(device, case, k):
+    hidden, weight, _, bias = [*case(device), None][:4]
+    check_topk(hidden[:8], weight, bias, k)
+    check_sample(hidden[:8], weight, bias, 0.7)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_papers_widths(device, dtype, shape):
+    hidden, weight, embedding, bias = problem(shape=shape, dtype=dtype, device=device)
+    check_embedding([hidden, weight, embedding, bias])
+    check_loss([hidden, weight, bias], targets(5, 1003, device), reduction="none")
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+def test_widths_too_large_to_stay_on_chip(device, dtype):
+    hidden, weight, embedding, bias = problem(66, 150, 512, 500, dtype=dtype, device=device)
+    check_embedding([hidden, weight, embedding, bias])
+    check_loss([hidden, weight, bias], targets(66, 150, device))
+    check_topk(hidden[:3], weight, bias, 4)
+
+
+def test_many_splits_of_words_and_of_rows(device, pretend):
+    pretend(processors=40)
+    check_embedding(problem(6, 2500, 16, 20, "sharp", torch.bfloat16, device))
+    hidden, weight, _, bias = problem(200, 30, 16, 20, dtype=torch.bfloat16, device=device)
+    check_loss([hidden, weight, bias], targets(200, 30, device))
+
+
+def test_float32_keeps_the_gradients_of_confident_rows(device):
+    hidden, weight, embedding, bias = problem(8, 300, 64, 32, device=device)
+    target = torch.arange(8, device=device) * 40
+    hidden = F.normalize(weight[target]) * 14
+    assert reference.logits(hidden, weight, bias).softmax(1).amax(1).min() > 0.999
+    check_embedding([hidden, weight, embedding, bias])
+    check_loss([hidden, weight, bias], target)
+
+
+@pytest.mark.parametrize("words", [1, 2, 3])
+def test_tiny_vocabularies_and_one_row(device, words):
+    hidden, weight, embedding, bias = problem(1, words, device=device)
+    check_embedding([hidden, weight, embedding, bias])
+    check_loss([hidden, weight, bias], torch.tensor([words - 1], device=device))
+    check_topk(hidden, weight, bias, words)
+    check_sample(hidden, weight, bias)
+
+
+@pytest.mark.parametrize("k", [17, sweeps.MAX_K, sweeps.MAX_K + 1])
+def test_large_k(device, k):
+    hidden, weight, _, bias = problem(2, 1003, 24, 8, device=device)
+    check_topk(hidden, weight, bias, k)
+
+
+def test_choices_across_batches_of_rows(device, monkeypatch):
+    monkeypatch.setattr(sweeps, "SUMMARY_BYTES", 1)
+    hidden, weight, _, bias = problem(67, 70, 8, 8, device=device)
+    check_topk(hidden, weight, bias, 1)
+    check_sample(hidden, weight, bias)
+
+
+def test_choices_among_more_tiles_than_are_read_at_once(device):
+    hidden, weight, _, bias = problem(4, 66_000, 8, 8, "flat", torch.bfloat16, device)
+    bias[[5, 65_990]] = 11
+    check_topk(hidden, weight, bias, 4)
+    uniform = torch.tensor([0, 0.5, 0.9, 1 - 2**-53], dtype=torch.float64, device=device)
+    cumulative = log_softmaxes(hidden, weight, bias)[1].exp().cumsum(1)
+    ids = aelfast.linear_sample(hidden, weight, bias, uniform=uniform)[1]
+    assert ids[[0, 2, 3]].tolist() == [0, 65_990, 65_999]
+    assert abs(cumulative[1, ids[1]] - 0.5) < 2e-5
+
+
+def test_sampling_reaches_a_very_rare_word(device):
+    hidden, weight = torch.zeros(2, 8, device=device), torch.zeros(200, 8, device=device)
+    bias = torch.full((200,), -torch.inf, device=device)
+    bias[3], bias[150] = 0, -27.631  # 1e-12
+    uniform = torch.tensor([1 - 2e-12, 1 - 5e-13], dtype=torch.float64, device=device)
+    assert aelfast.linear_sample(hidden, weight, bias, uniform=uniform)[1].tolist() == [3, 150]
+
+
+@pytest.mark.parametrize("ban", [-torch.inf, -1e30])
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_all_words_but_one_banned(device, dtype, ban):
+    hidden, weight, embedding, _ = problem(3, 300, 40, 24, dtype=dtype, device=device)
+    bias = torch.full((300,), ban, device=device).to(dtype)
+    bias[277] = 0
+    target = torch.full((3,), 277, device=device)
+    soft, soft_grad, loss, loss_grad, top_probs, top, log_probs, sampled = all_results(
+        hidden, weight, embedding, bias, target
+    )
+    assert error(soft, embedding[target].double()) < 1e-6
+    assert top[:, 0].equal(target) and sampled.equal(target)
+    assert not any(zero.any() for zero in (soft_grad, loss, loss_grad, top_probs[:, 0], log_probs))
+    assert (top.sort().values.diff() > 0).all() and top.max() < 300 and (top_probs[:, 1:] < -1e29).all()
+    gradients = with_gradients(aelfast.approximate_embedding, [hidden, weight, embedding, bias])
+    assert all(gradient.isfinite().all() for gradient in gradients)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_a_nan_stays_in_its_row(device, dtype):
+    hidden, *tables = problem(3, 150, 40, 24, dtype=dtype, device=device)
+    target = torch.tensor([5, 6, 7], device=device)
+    clean = all_results(hidden, *tables, target)
+    hidden[1, 7] = torch.nan
+    for before, after in zip(clean, all_results(hidden, *tables, target), strict=True):
+        assert after[::2].equal(before[::2])
+        assert after[1].isnan().all() if after.is_floating_point() else ((after >= 0) & (after < 150)).all()
+
+
+def test_ignored_rows_give_zeros_whatever_they_hold(device):
+    hidden, weight, _, bias = problem(3, 150, 40, 24, device=device)
+    hidden[1], bias[9] = torch.nan, 100
+    target, ones = torch.full((3,), -1, device=device), torch.ones(3, device=device)
+    loss, lse, gradients = sweeps.cross_entropy(hidden, weight, bias, target, ones, 0.1, [True] * 3)
+    assert not any(zero.any() for zero in (loss, lse, *gradients))
+
+
+def test_half_precision_loses_no_small_gradient(device):
+    hidden, weight, _, bias = problem(130, 300, 32, 32, dtype=torch.float16, device=device)
+    target = targets(130, 300, device).clamp(min=-1)
+    weights = torch.full((130,), 2.0**-40, device=device)
+    tiny = sweeps.cross_entropy(hidden, weight, bias, target, weights, 0.0, [True] * 3)[2]
+    plain = sweeps.cross_entropy(hidden, weight, bias, target, weights * 2.0**56, 0.0, [True] * 3)[2]
+    assert all(error(a.double() * 2.0**56, b.double()) < 1e-6 for a, b in zip(tiny, plain, strict=True))
+
+
+def test_half_precision_keeps_probabilities_below_its_range(device):
+    hidden, weight, embedding, bias = problem(5, 300, 32, 32, "flat", torch.float16, device)
+    bias[0], embedding[0] = 18, 0  # What is left has probabilities of 1e-8, and is all of the result.
+    tables, grad = Tables(weight, embedding, bias, 1.0), embedding[1:6] * 4096
+    leaf = hidden.double().requires_grad_()
+    exact = reference.approximate_embedding(leaf, weight, embedding, bias)
+    soft = sweeps.soft_embed(hidden, tables)
+    found = sweeps.soft_embed_backward(hidden, tables, soft, grad, [True, False, False, False])[0]
+    assert error(soft.expected, exact) < 1e-3
+    assert error(found, torch.autograd.grad(exact, leaf, grad.double())[0]) < 1e-3
+
+
+@pytest.mark.parametrize("rows", [5, 70])
+@pytest.mark.parametrize("count", [3, 4])
+def test_float32_tables_under_autocast(device, rows, count):
+    inputs = problem(rows, 200, device=device)[:count]
+    target = targets(rows, 200, device)
+
+    def ours(hidden, weight, embedding, bias=None):
+        with torch.autocast(device.type, torch.bfloat16):
+            loss = aelfast.linear_cross_entropy(hidden, weight, target, linear_bias=bias, reduction="none")
+            return aelfast.approximate_embedding(hidden, weight, embedding, bias), loss
+
+    def formula(hidden, weight, embedding, bias=None):
+        logits = reference.logits(hidden, weight, bias)
+        return logits.softmax(1) @ embedding, F.cross_entropy(logits, target, reduction="none")
+
+    results = with_gradients(ours, inputs)
+    assert [result.dtype for result in results] == [torch.bfloat16] + [torch.float32] * (count + 1)
+    assert_accurate(
+        results, *(with_gradients(formula, inputs, dtype) for dtype in (torch.bfloat16, torch.float64))
+    )
+
+
+def test_each_subset_of_gradients_and_no_input_is_written(device):
+    hidden, weight, embedding, bias = problem(3, 40, 16, 16, dtype=torch.bfloat16, device=device)
+    tables, target = Tables(weight, embedding, bias, 0.5), torch.tensor([1, -1, 39], device=device)
+    soft, grad, weights = (
+        sweeps.soft_embed(hidden, tables),
+        embedding[:3].clone(),
+        torch.ones(3, device=device),
+    )
+    inputs = [hidden, weight, embedding, bias, target, grad, weights, *soft]
+    copies = [tensor.clone() for tensor in inputs]
+    for count, run in (
+        (4, lambda needs: sweeps.soft_embed_backward(hidden, tables, soft, grad, needs)),
+        (3, lambda needs: sweeps.cross_entropy(hidden, weight, bias, target, weights, 0.1, needs)[2]),
+    ):
+        every = run([True] * count)
+        for needs in itertools.product([False, True], repeat=count):
+            for need, found, wanted in zip(needs, run(needs), every, strict=True):
+                assert error(found, wanted.double()) < 1e-6 if need else found is None
+    assert all(map(torch.equal, inputs, copies))

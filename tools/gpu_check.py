@@ -1,0 +1,233 @@
+"""Build, test and benchmark on a machine with a GPU and no network, and write one JSON record.
+
+Each part is stopped within 8 minutes. Parts run in separate calls add to the same record.
+"""
+
+import argparse
+import hashlib
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+ROOT = Path(__file__).resolve().parents[1]
+KIT, WORK = ROOT / ".gpu-kit", ROOT / "build" / "gpu-check"
+DEVICE = "cuda"
+PART_SECONDS = 440
+TRAINING_STEPS = 200
+PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
+PIP = [sys.executable, "-m", "pip", "install", "--no-index", "--no-deps", "--upgrade", "--target"]
+SMALL_TESTS = [
+    "tests/gpu/test_recurrences.py",
+    "tests/gpu/test_sweeps.py",
+    "-k",
+    "test_recurrences or papers_widths and sharp or tiny or too_large or large_k",
+]
+
+Result = dict[str, Any]  # Always with "passed".
+Part = Callable[[float], Result]  # Takes its deadline.
+
+
+def describe_machine() -> dict[str, Any]:
+    import torch
+
+    if not torch.cuda.is_available():
+        sys.exit("gpu-check: torch finds no CUDA device")
+    card = torch.cuda.get_device_properties(0)
+    versions = {name: version(name) for name in ("torch", "triton")}
+    return {
+        "gpu": card.name,
+        "processors": card.multi_processor_count,
+        "python": sys.version.split()[0],
+        **versions,
+    }
+
+
+def fingerprint(*patterns: str) -> str:
+    paths = sorted(path for pattern in patterns for path in ROOT.glob(pattern) if path.suffix != ".pyc")
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths if path.is_file())).hexdigest()[:16]
+
+
+def run(name: str, command: list[Any], deadline: float, stdin: str = "", **environment: str) -> Result:
+    """At the deadline the command is interrupted, so that pytest writes what it has, and then killed."""
+    log, start, late = WORK / f"{name}.log", time.monotonic(), False
+    path = os.pathsep.join(filter(None, [str(WORK / "kit"), os.environ.get("PYTHONPATH")]))
+    with log.open("w") as output:
+        process = subprocess.Popen(
+            command, cwd=ROOT, env={**os.environ, "PYTHONPATH": path, **environment}, text=True,
+            stdin=subprocess.PIPE, stdout=output, stderr=subprocess.STDOUT, start_new_session=True,
+        )  # fmt: skip
+        try:
+            process.communicate(stdin, timeout=max(deadline - start, 0))
+        except subprocess.TimeoutExpired:
+            late = True
+        finally:
+            stop(process)
+    return {
+        "passed": process.returncode == 0 and not late,
+        "timed_out": late,
+        "seconds": round(time.monotonic() - start, 1),
+        "output": log.read_text(errors="replace")[-6000:],
+    }
+
+
+def stop(process: subprocess.Popen[str]) -> None:
+    for number in (signal.SIGINT, signal.SIGKILL):
+        if process.poll() is None:
+            os.killpg(process.pid, number)
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(15)
+
+
+def together(results: dict[str, Result]) -> Result:
+    return {"passed": all(result["passed"] for result in results.values()), "steps": results}
+
+
+def run_tests(
+    name: str, arguments: list[str], deadline: float, under: tuple[str, ...] = (), **environment: str
+) -> Result:
+    report = WORK / f"{name}.xml"
+    report.unlink(missing_ok=True)
+    result = run(
+        name, [*under, *PYTEST, "-m", "gpu", f"--junitxml={report}", *arguments], deadline, **environment
+    )
+    cases = list(ElementTree.parse(report).iter("testcase")) if report.exists() else []
+    ran = [case for case in cases if case.find("skipped") is None]
+    failures = {
+        f"{case.get('classname')}.{case.get('name')}": (fault.text or "")[-1500:]
+        for case in ran
+        for fault in (*case.iter("failure"), *case.iter("error"))
+    }
+    return result | {"passed": result["passed"] and bool(ran), "tests": len(ran), "failures": failures}
+
+
+def build(deadline: float) -> Result:
+    """With plain pip, into a folder of our own. The modules are copied to where the tests import them."""
+    steps = {"package": run("build", [*PIP, WORK / "package", "--no-build-isolation", "."], deadline)}
+    for module in (WORK / "package" / "aelfast").glob("*.so"):
+        (ROOT / "aelfast" / module.name).unlink(missing_ok=True)  # A running process may have it mapped.
+        shutil.copy(module, ROOT / "aelfast")
+    if wheels := sorted((KIT / "wheels").glob("*.whl")):
+        steps["kit"] = run("kit", [*PIP, WORK / "kit", *wheels], deadline)
+    steps["import"] = run("import", [sys.executable, "-c", "import aelfast._cuda"], deadline)
+    return together(steps)
+
+
+def tests(deadline: float) -> Result:
+    # Most of the time goes on Triton's compiler. The full-size tests take several GB each.
+    workers = ["-n", str(min(8, os.cpu_count() or 1))] if find_spec("xdist") else []
+    return run_tests("tests", ["tests", *workers], deadline, OMP_NUM_THREADS="2")
+
+
+def sanitizer(deadline: float) -> Result:
+    """Without torch's caching allocator, so that each tensor has bounds of its own."""
+    tool = shutil.which("compute-sanitizer")
+    if tool is None:
+        return {"passed": False, "output": "compute-sanitizer is not on PATH"}
+
+    def check(kind: str) -> Result:
+        # Triton places its own barriers, so only its addresses are checked.
+        kernels = ["aelfast", *(["_sweep", "merge_", "pick_", "prepare_bias"] if kind == "memcheck" else [])]
+        under = [tool, "--tool", kind, "--error-exitcode", "1", "--report-api-errors", "no"]
+        under += [word for kernel in kernels for word in ("--kernel-name", f"kns={kernel}")]
+        selection = SMALL_TESTS if kind == "memcheck" else SMALL_TESTS[:1]
+        return run_tests(kind, selection, deadline, tuple(under), PYTORCH_NO_CUDA_MEMORY_CACHING="1")
+
+    kinds = "memcheck", "racecheck", "synccheck"
+    with ThreadPoolExecutor() as pool:
+        return together(dict(zip(kinds, pool.map(check, kinds), strict=True)))
+
+
+def train(deadline: float) -> Result:
+    """Both papers' models, briefly, on the kit's corpus; then their replies on the GPU and the CPU."""
+    aelfast, steps = [sys.executable, "-m", "aelfast"], {}
+    corpus = next((KIT / "corpus").glob("*.gz"), "demo")
+    steps["doctor"] = run("doctor", [*aelfast, "doctor"], deadline)
+    for recipe in ("gan-ael", "mixed"):
+        folder = WORK / "runs" / recipe
+        shutil.rmtree(folder, ignore_errors=True)
+        steps[recipe] = run(
+            recipe,
+            [*aelfast, "train", recipe, corpus, "--out", folder, "--max-steps", str(TRAINING_STEPS)],
+            deadline,
+        )
+        for device in (DEVICE, "cpu"):
+            command = [*aelfast, "generate", folder, "--device", device]
+            steps[f"{recipe} on {device}"] = run(f"{recipe}-{device}", command, deadline, "how are you?\n")
+    return together(steps)
+
+
+def benchmark(path: Path, deadline: float) -> Result:
+    report = WORK / f"{path.stem}.json"
+    report.unlink(missing_ok=True)
+    result = run(path.stem, [*PYTEST, path, "--device", DEVICE, f"--benchmark-json={report}"], deadline)
+    found = json.loads(report.read_text() or "null") if report.exists() else None
+    return result | {"pytest_benchmark": found}
+
+
+def parts() -> dict[str, Part]:
+    files = sorted((ROOT / "benchmarks").glob("test_*.py"))
+    timed = {path.stem.replace("test_", "bench-"): partial(benchmark, path) for path in files}
+    return {"tests": tests, "sanitizer": sanitizer, "train": train, **timed}
+
+
+def show(name: str, result: Result) -> None:
+    print(f"{name}: {'passed' if result['passed'] else 'FAILED'}", flush=True)
+    for step in result.get("steps", {name: result}).values():
+        if not step["passed"] or "pytest_benchmark" in step:
+            print(step["output"][-3000:], flush=True)
+
+
+def main() -> None:
+    known = parts()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(known)}; default: all")
+    parser.add_argument(
+        "--out",
+        type=Path,
+        default=os.environ.get("OUT") or WORK,
+        help="a folder for gpu-check.json; default: $OUT",
+    )
+    args = parser.parse_args()
+    if unknown := [name for name in args.parts if name not in known]:
+        parser.error(f"no such part: {unknown[0]}")
+    machine = describe_machine()
+    for folder in (WORK, args.out):
+        folder.mkdir(parents=True, exist_ok=True)
+    kept = WORK / "gpu-check.json"
+    record = json.loads(kept.read_text()) if kept.exists() else {}
+    if record.get("machine") != machine:
+        record = {"machine": machine, "parts": {}}
+
+    def perform(name: str, part: Part, sources: str) -> bool:
+        result = record["parts"][name] = part(time.monotonic() + PART_SECONDS) | {"sources": sources}
+        for path in (kept, args.out / kept.name):
+            path.write_text(json.dumps(record, indent=1))
+        show(name, result)
+        return bool(result["passed"])
+
+    native = fingerprint("csrc/**/*", "setup.py", ".gpu-kit/wheels/*")
+    last = record["parts"].get("build", {})
+    current = last.get("passed") and last["sources"] == native and any((ROOT / "aelfast").glob("_cuda*.so"))
+    if not current and not perform("build", build, native):
+        sys.exit(1)
+    sources = fingerprint("csrc/**/*", "aelfast/**/*.py")
+    outcomes = [perform(name, known[name], sources) for name in args.parts or known]
+    print(f"The record is {args.out / kept.name}")
+    sys.exit(0 if all(outcomes) else 1)
+
+
+if __name__ == "__main__":
+    main()
