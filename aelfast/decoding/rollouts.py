@@ -41,7 +41,7 @@ def complete_prefixes(generator: Generator, batch: Batch, count: int, max_length
     rows, steps = places.unbind(1)
     ids = replies.new_full((len(rows), max(max_length + 1, replies.shape[1])), PAD)
     ids[:, : replies.shape[1]] = replies[rows].where(within(steps + 1, replies.shape[1]), PAD)
-    state = State(torch.stack(hiddens)[steps, rows], state.select(rows).memory)
+    state = state.select(rows)._replace(hidden=torch.stack(hiddens)[steps, rows])
     return Completions(_finish(generator, state, replies[rows, steps], ids, steps + 1), rows, steps)
 
 

@@ -65,8 +65,16 @@ class AttentionSeq2Seq(Generator):
         return State(hidden, self.decoder.prepare(pad(encoded), queries.lengths))
 
     def advance(self, inputs: Tensor, state: State) -> tuple[Tensor, State]:
-        states, contexts = self.decoder(inputs[:, None], state.hidden, state.memory)
-        return self._read_out(torch.cat([states, contexts], dim=2)[:, 0]), State(states[:, 0], state.memory)
+        hidden, memory, queries = state
+        assert memory is not None
+        if queries is not None and not torch.is_grad_enabled():
+            hidden, context = self.decoder.step(inputs, hidden, memory, queries)
+        else:
+            # Gradients need a row of memory for each row of the state.
+            if queries is not None:
+                memory, queries = memory._make(part.index_select(0, queries) for part in memory), None
+            hidden, context = (part[:, 0] for part in self.decoder(inputs[:, None], hidden, memory))
+        return self._read_out(torch.cat([hidden, context], dim=1)), State(hidden, memory, queries)
 
     def teacher_force(self, inputs: PackedSequence, state: State) -> Tensor:
         padded, lengths = nn.utils.rnn.pad_packed_sequence(inputs, batch_first=True)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 from aelfast.models.config import ModelConfig
 from aelfast.models.sequences import pack, pad, with_data
 from aelfast.nn import Rollout
+from aelfast.nn.attention import Memory
 from aelfast.ops.linear_cross_entropy import linear_cross_entropy
 from aelfast.text.batches import Batch, Tokens
 from aelfast.text.vocabulary import GO, PAD
@@ -20,17 +21,18 @@ EMBEDDING_STD = 0.3
 
 
 class State(NamedTuple):
-    """The decoder's `hidden` (B, H) and, with attention, its memory of the query: rows-first tensors."""
+    """The decoder's `hidden` (R, H) and, with attention, the queries' `memory` and each row's query (R,)."""
 
     hidden: Tensor
-    memory: Any = None
+    memory: Memory | None = None
+    queries: Tensor | None = None  # None if row r is query r
 
     def select(self, rows: Tensor) -> "State":
         """The states of `rows`, which may repeat."""
-        hidden = self.hidden.index_select(0, rows)
         if self.memory is None:
-            return State(hidden)
-        return State(hidden, self.memory._make(part.index_select(0, rows) for part in self.memory))
+            return State(self.hidden.index_select(0, rows))
+        queries = rows if self.queries is None else self.queries.index_select(0, rows)
+        return State(self.hidden.index_select(0, rows), self.memory, queries)
 
 
 class Scored(NamedTuple):
