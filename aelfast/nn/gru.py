@@ -11,6 +11,9 @@ from aelfast import kernels
 from aelfast.nn.functional import gru_layer
 from aelfast.ops import _checks
 
+# Below this, packing the weights costs more than it saves.
+_FEWEST_STEPS = 3
+
 
 class GRU(nn.RNNBase):
     """torch.nn.GRU's arguments, results and state_dict.
@@ -26,13 +29,15 @@ class GRU(nn.RNNBase):
     def forward(self, input: Tensor | PackedSequence, hx: Tensor | None = None) -> tuple[Any, Tensor]:
         packed = isinstance(input, PackedSequence)
         data = _checks.leading("input", input.data if packed else input)
-        fused = kernels.takes_scan(data.device, data.dtype, self.hidden_size)
-        if not fused and not torch.compiler.is_compiling():
-            return nn.GRU.forward(self, input, hx)  # type: ignore[call-overload]
         if data.dim() not in ((2,) if packed else (2, 3)) or data.shape[-1] != self.input_size:
             raise _checks.ArgumentError(
                 f"input must have 2 or 3 dimensions, the last of input_size={self.input_size}, not {tuple(data.shape)}"
             )
+        swap = self.batch_first and data.dim() == 3
+        steps = input.batch_sizes.shape[0] if isinstance(input, PackedSequence) else data.shape[int(swap)]
+        fused = kernels.takes_scan(data.device, data.dtype, self.hidden_size)
+        if not torch.compiler.is_compiling() and (not fused or steps < _FEWEST_STEPS):
+            return nn.GRU.forward(self, input, hx)  # type: ignore[call-overload]
         if isinstance(input, PackedSequence):
             state = self._initial(hx, (int(input.batch_sizes[0]),), data)
             outputs, last = self._layers(
@@ -40,7 +45,6 @@ class GRU(nn.RNNBase):
             )
             return input._replace(data=outputs), self.permute_hidden(last, input.unsorted_indices)
 
-        swap = self.batch_first and data.dim() == 3
         data = data.transpose(0, 1) if swap else data
         if data.shape[0] == 0:
             raise _checks.ArgumentError("input must have a sequence length larger than 0")

@@ -20,15 +20,13 @@ assert_same_bits = partial(torch.testing.assert_close, rtol=0, atol=0)
 
 @every_kind
 def test_compiles_to_one_graph_for_all_row_counts(default_device, kind):
-    from torch._dynamo.testing import CompileCounterWithBackend
-
     torch.compiler.reset()
-    subject, counter = Subject(kind).to(default_device), CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(subject, fullgraph=True, dynamic=True, backend=counter)
+    subject = Subject(kind).to(default_device)
+    compiled = torch.compile(subject, fullgraph=True, dynamic=True, backend="aot_eager")
     for count in (5, 7, 70):
         x = rows(count, default_device)
-        torch.testing.assert_close(results(subject, x, compiled), results(subject, x), rtol=1e-4, atol=1e-4)
-    assert counter.frame_count == 1
+        with torch.compiler.set_stance("default" if count == 5 else "fail_on_recompile"):
+            torch.testing.assert_close(results(subject, x, compiled), results(subject, x), rtol=1e-4, atol=1e-4)
 
 
 def test_inductor_under_autocast(default_device):
