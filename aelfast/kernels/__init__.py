@@ -6,19 +6,19 @@ The `takes_*` functions read constants only, so that torch.compile can trace the
 import os
 from functools import cache
 from importlib import import_module
-from importlib.util import find_spec
 from typing import cast
 
 import torch
 from torch import Tensor
 
-from aelfast.kernels import chunked
+from aelfast.kernels import chunked, parts
 from aelfast.kernels.gpu import limits
 from aelfast.kernels.interface import Recurrences, Sweeps
 
-HAS_NATIVE = find_spec("aelfast._cpu") is not None
-HAS_CUDA = find_spec("aelfast._cuda") is not None
-HAS_TRITON = find_spec("triton") is not None
+# After torch's import, so that the C++ module shares torch's OpenMP threads.
+NATIVE_FAULT, CUDA_FAULT = map(parts.extension_fault, ("aelfast._cpu", "aelfast._cuda"))
+TRITON_FAULT = parts.triton_fault()
+HAS_NATIVE, HAS_CUDA, HAS_TRITON = NATIVE_FAULT is None, CUDA_FAULT is None, TRITON_FAULT is None
 
 if HAS_NATIVE:
     from aelfast.kernels import native
@@ -103,8 +103,8 @@ def describe(device: torch.device | str) -> str:
     device = torch.device(device)
     if _native(device, torch.float32):
         return f"native ({native.instruction_set()}, threads: {native.threads()})"
-    parts = [name for name, present in (("Triton", HAS_TRITON), ("CUDA", HAS_CUDA)) if present]
-    return " and ".join(parts) if parts and _cuda(device, torch.float32) else "plain PyTorch"
+    used = [name for name, present in (("Triton", HAS_TRITON), ("CUDA", HAS_CUDA)) if present]
+    return " and ".join(used) if used and _cuda(device, torch.float32) else "plain PyTorch"
 
 
 def scaled(tensor: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -6,7 +6,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import ninja
@@ -33,15 +33,11 @@ FLAGS = [
     "-fno-math-errno",
 ]
 
+Units = Mapping[str, tuple[Path, Sequence[str]]]  # An object file's name: its source and its own flags.
+
 
 def default_compiler() -> list[str]:
-    return shlex.split(os.environ.get("CXX", "c++"))
-
-
-def can_build() -> bool:
-    return (
-        bool(shutil.which(default_compiler()[0])) and Path(sysconfig.get_path("include"), "Python.h").exists()
-    )
+    return shlex.split(os.environ.get("CXX") or "c++")
 
 
 def accepts(compiler: Sequence[str], flags: Sequence[str], statement: str, folder: Path) -> bool:
@@ -51,38 +47,34 @@ def accepts(compiler: Sequence[str], flags: Sequence[str], statement: str, folde
     return subprocess.run(command, capture_output=True).returncode == 0
 
 
+def kernel_unit(name: str) -> tuple[Path, list[str]]:
+    return HERE / "kernels.cpp", [*SETS[name][0], f"-DAELFAST_SET={name}"]
+
+
+def make(command: Sequence[str], units: Units, linking: Sequence[str], target: Path) -> None:
+    """Compile the units that are out of date, beside `target`, and link them into it."""
+    with target.with_name("build.ninja").open("w") as file:
+        writer, start = ninja.Writer(file), ninja.escape(shlex.join(command))
+        writer.rule("compile", f"{start} $flags -MMD -MF $out.d -c $in -o $out", depfile="$out.d", deps="gcc")
+        writer.rule("link", f"{start} {shlex.join(linking)} $in -o $out")
+        for name, (source, flags) in units.items():
+            variables = {"flags": ninja.escape(shlex.join(flags))}
+            writer.build(f"{name}.o", "compile", str(source), variables=variables)
+        writer.build(target.name, "link", [f"{name}.o" for name in units])
+    subprocess.run([shutil.which("ninja") or Path(ninja.BIN_DIR, "ninja"), "-C", target.parent], check=True)
+
+
 def build(output: Path, includes: Sequence[str], folder: Path, extra: Sequence[str] = ("-O3",)) -> None:
-    """Write the module to `output`, with intermediate files in `folder`. `extra` flags reach every command."""
+    """Write the module to `output`, with intermediate files in `folder`. All commands get `extra` flags."""
     compiler = default_compiler()
-    sets = {
-        name: flags
-        for name, (flags, statement) in SETS.items()
-        if accepts(compiler, flags, statement, folder)
-    }
+    sets = ["portable", *(name for name in list(SETS)[1:] if accepts(compiler, *SETS[name], folder))]
     openmp = ["-fopenmp"] if accepts(compiler, ["-fopenmp"], "\n#pragma omp parallel\n;", folder) else []
-    common = [*compiler, *FLAGS, *openmp, *extra, *shlex.split(os.environ.get("CXXFLAGS", ""))]
+    command = [*compiler, *FLAGS, *openmp, *extra, *shlex.split(os.environ.get("CXXFLAGS", ""))]
     # The sweeps do not pass through the bindings, so those are built for a short compilation.
     bindings = ["-O1", *(f"-I{path}" for path in includes), *(f"-DAELFAST_HAS_{name}" for name in sets)]
-    units = {"module": ("module.cpp", bindings)}
-    units |= {name: ("kernels.cpp", [*flags, f"-DAELFAST_SET={name}"]) for name, flags in sets.items()}
+    units = {"module": (HERE / "module.cpp", bindings), **{name: kernel_unit(name) for name in sets}}
     linking = ["-shared", *(["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else [])]
-    built = "_cpu" + sysconfig.get_config_var("EXT_SUFFIX")
-
-    with (folder / "build.ninja").open("w") as file:
-        writer = ninja.Writer(file)
-        command = ninja.escape(shlex.join(common))
-        writer.rule(
-            "compile", f"{command} $flags -MMD -MF $out.d -c $in -o $out", depfile="$out.d", deps="gcc"
-        )
-        writer.rule("link", f"{command} {shlex.join(linking)} $in -o $out")
-        for name, (source, flags) in units.items():
-            writer.build(
-                f"{name}.o",
-                "compile",
-                str(HERE / source),
-                variables={"flags": ninja.escape(shlex.join(flags))},
-            )
-        writer.build(built, "link", [f"{name}.o" for name in units])
-    subprocess.run([shutil.which("ninja") or Path(ninja.BIN_DIR, "ninja"), "-C", folder], check=True)
+    built = folder / f"_cpu{sysconfig.get_config_var('EXT_SUFFIX')}"
+    make(command, units, linking, built)
     output.unlink(missing_ok=True)  # A running process may have the old file mapped.
-    shutil.copy(folder / built, output)
+    shutil.copy(built, output)

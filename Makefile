@@ -1,0 +1,45 @@
+PYTHON ?= python3
+BIN := .venv/bin
+DEMO := runs/demo
+SOURCES := pyproject.toml setup.py $(wildcard csrc/*.* csrc/*/*.*)
+
+.PHONY: demo test bench gpu-check gpu-kit
+
+# A second time, this finds the run finished and only answers.
+demo: .venv/installed
+	$(BIN)/aelfast train gan-ael demo --out $(DEMO) $(ARGS)
+	@printf '%s\n' 'Hello' 'How are you?' 'Are you a robot?' 'What is AI?' 'Tell me a joke' > $(DEMO).queries
+	@$(BIN)/aelfast generate $(DEMO) $(DEMO).queries > $(DEMO).replies
+	@echo; sed 's/^/> /' $(DEMO).queries | paste -d '\n' - $(DEMO).replies; echo
+	@rm $(DEMO).queries $(DEMO).replies
+	$(BIN)/aelfast evaluate $(DEMO) demo
+
+# A single-threaded worker for each core, up to four. Tests of threads set their own count.
+test: .venv/installed-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile \
+	    -p no:benchmark $(ARGS)
+
+bench: .venv/installed-dev
+	$(BIN)/python -m pytest benchmarks $(ARGS)
+
+# This one is for a machine with no network, so it uses the packages that are there.
+gpu-check:
+	$(PYTHON) tools/gpu_check.py $(PARTS)
+
+gpu-kit: $(BIN)/pip
+	$(BIN)/python tools/gpu_kit.py $(CORPUS)
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "aelfast needs Python 3.11 or later: try make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+
+.venv/installed: $(SOURCES) | $(BIN)/pip
+	$(BIN)/python -m pip install --editable .
+	@touch $@
+
+.venv/installed-dev: $(SOURCES) | $(BIN)/pip
+	AELFAST_STRICT_BUILD=1 $(BIN)/python -m pip install --editable '.[dev]'
+	@touch $@ .venv/installed

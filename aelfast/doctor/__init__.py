@@ -1,0 +1,1 @@
+"""What `aelfast doctor` finds out: the parts of this install, and whether each op is right on them."""

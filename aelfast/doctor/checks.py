@@ -1,0 +1,162 @@
+"""Each op and module on a small problem, with all its gradients, against the plain formula in float64."""
+
+import copy
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import aelfast
+from aelfast import kernels
+from aelfast.kernels import chunked, reference
+
+ROWS, WORDS, HIDDEN, WIDTH, STEPS = 37, 1003, 200, 300, 3
+# Relative errors. A few roundings stay several times below these, and a wrong kernel is far above.
+ALLOWED = {torch.float32: 1e-4, torch.bfloat16: 4e-2}
+PLAIN = "plain PyTorch"
+
+
+class Problem(nn.Module):
+    """Every input is a parameter, so that one call moves, casts or differentiates them all."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.hidden = nn.Parameter(torch.randn(ROWS, HIDDEN))
+        self.sequences = nn.Parameter(torch.randn(ROWS, STEPS, WIDTH))
+        self.weight = nn.Parameter(torch.randn(WORDS, HIDDEN) * 2 / HIDDEN**0.5)
+        self.bias = nn.Parameter(torch.randn(WORDS))
+        self.embedding, self.gru = nn.Embedding(WORDS, WIDTH), aelfast.nn.GRU(WIDTH, HIDDEN, batch_first=True)
+        self.attention = aelfast.nn.AttentionGRU(WIDTH, HIDDEN, WIDTH, HIDDEN)
+        self.decoder = aelfast.nn.AELDecoder(
+            nn.GRUCell(WIDTH, HIDDEN), nn.Linear(HIDDEN, WORDS), self.embedding
+        )
+        self.decoder.projection.weight, self.decoder.projection.bias = self.weight, self.bias
+
+    def log_probs(self) -> Tensor:
+        """(N, V) in float64."""
+        return reference.logits(self.hidden.double(), self.weight, self.bias).log_softmax(1)
+
+    def numbers(self) -> Tensor:
+        return torch.arange(ROWS, device=self.hidden.device)
+
+
+def _embedding(p: Problem, plain: bool) -> Tensor:
+    op = reference.approximate_embedding if plain else aelfast.approximate_embedding
+    return op(p.hidden, p.weight, p.embedding.weight, p.bias)
+
+
+def _loss(p: Problem, plain: bool) -> Tensor:
+    if plain:
+        return F.nll_loss(p.log_probs(), p.numbers())
+    return aelfast.linear_cross_entropy(p.hidden, p.weight, p.numbers(), linear_bias=p.bias)
+
+
+def _topk(p: Problem, plain: bool) -> Tensor:
+    """Words that nearly tie may change places, so the ids are judged by their exact log-probabilities."""
+    exact = p.log_probs()
+    log_probs, ids = exact.topk(5) if plain else aelfast.linear_topk(p.hidden, p.weight, 5, p.bias)
+    return torch.cat([log_probs.double(), exact.gather(1, ids)]).detach()
+
+
+def _sample(p: Problem, plain: bool) -> Tensor:
+    """The random numbers fall in the middle of the likeliest words' shares, so rounding cannot move them."""
+    exact = p.log_probs()
+    best, word = exact.max(1, keepdim=True)
+    if plain:
+        return best[:, 0]
+    uniform = (exact.exp().cumsum(1).gather(1, word) - best.exp() / 2).detach()
+    return aelfast.linear_sample(p.hidden, p.weight, p.bias, uniform=uniform[:, 0])[0]
+
+
+# These three modules are plain PyTorch loops in float64.
+def _gru(p: Problem, plain: bool) -> Tensor:
+    return p.gru(p.sequences, p.hidden[None])[0]
+
+
+def _attention(p: Problem, plain: bool) -> Tensor:
+    memory = p.attention.prepare(p.sequences, 1 + p.numbers() % STEPS)
+    return torch.cat(p.attention(p.sequences, p.hidden, memory), 2)
+
+
+def _decoder(p: Problem, plain: bool) -> Tensor:
+    return p.decoder(p.sequences[:, 0], p.hidden, STEPS)
+
+
+def _sweeps(hidden: Tensor, width: int = 0) -> str:
+    if kernels.sweeps(hidden, width) is chunked:
+        return PLAIN
+    return "C++" if hidden.is_cpu else "Triton"
+
+
+def _scan(hidden: Tensor, attention: int = 0) -> str:
+    if not kernels.takes_scan(hidden.device, hidden.dtype, HIDDEN, attention):
+        return PLAIN
+    return "C++" if hidden.is_cpu else "CUDA"
+
+
+def _rollout(hidden: Tensor) -> str:
+    if kernels.takes_rollout(hidden.device, hidden.dtype, HIDDEN, WIDTH):
+        return "C++" if hidden.is_cpu else "CUDA and Triton"
+    return PLAIN if _sweeps(hidden, WIDTH) == PLAIN else f"{_sweeps(hidden, WIDTH)} in a loop"
+
+
+Case = Callable[[Problem, bool], Tensor]
+CASES: dict[str, tuple[Case, Callable[[Tensor], str]]] = {
+    "approximate_embedding, nn.ApproximateEmbedding": (_embedding, lambda hidden: _sweeps(hidden, WIDTH)),
+    "linear_cross_entropy, nn.LinearCrossEntropyLoss": (_loss, _sweeps),
+    "linear_topk": (_topk, _sweeps),
+    "linear_sample": (_sample, _sweeps),
+    "nn.GRU": (_gru, _scan),
+    "nn.AttentionGRU": (_attention, lambda hidden: _scan(hidden, HIDDEN)),
+    "nn.AELDecoder": (_decoder, _rollout),
+}
+
+
+class Check(NamedTuple):
+    name: str
+    dtype: torch.dtype
+    back_end: str
+    error: float  # The largest relative error of the result and its gradients; NaN if the op raised.
+    raised: str = ""
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= ALLOWED[self.dtype]
+
+
+def devices() -> list[torch.device]:
+    return [torch.device(name) for name in (("cpu", "cuda") if torch.cuda.is_available() else ("cpu",))]
+
+
+def check(device: torch.device) -> Iterator[Check]:
+    """Every case, in float32 and in the precision that training takes on `device`."""
+    for dtype in dict.fromkeys([torch.float32, kernels.precision(device)]):
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(0)
+            problem = Problem().to(device, dtype)
+        exact = copy.deepcopy(problem).to("cpu", torch.float64)
+        for name, (case, back_end) in CASES.items():
+            truth, taken = _results(case, exact, True), "unknown"
+            try:
+                taken = back_end(problem.hidden)
+                # cuDNN would round float32 to 10 bits.
+                with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+                    found = _results(case, problem, False)
+            except Exception as error:  # Whatever a driver or a compiler throws is a finding.
+                yield Check(name, dtype, taken, torch.nan, f"{type(error).__name__}: {error}")
+                continue
+            errors = [(a - b).norm() / b.norm().clamp(min=1e-30) for a, b in zip(found, truth, strict=True)]
+            yield Check(name, dtype, taken, float(torch.stack(errors).max()))
+
+
+def _results(case: Case, problem: Problem, plain: bool) -> list[Tensor]:
+    """The result and every parameter's gradient, in float64 on the CPU."""
+    results = [case(problem, plain)]
+    if results[0].requires_grad:
+        upstream = torch.arange(results[0].numel()).cos().view(results[0].shape).to(results[0])
+        results += torch.autograd.grad(
+            results[0], list(problem.parameters()), upstream, materialize_grads=True
+        )
+    return [result.detach().to("cpu", torch.float64) for result in results]

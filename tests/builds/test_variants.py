@@ -1,0 +1,71 @@
+"""The ops' own property tests again, on kernels that are sanitised, or built for aarch64 and emulated."""
+
+import inspect
+import shutil
+import sys
+from importlib import import_module
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from aelfast import kernels
+from tests.builds import remote
+from tests.ops.conftest import SETS, poisoned_memory  # noqa: F401
+
+pytestmark = pytest.mark.skipif(
+    sys.platform != "linux" or not kernels.HAS_NATIVE, reason="needs Linux and the native back end"
+)
+
+# With its tile instructions emulated, AMX needs only the set before it.
+SANITISED = [*SETS, "amx"] if SETS[-1:] == ["avx512_bf16"] else SETS
+
+
+def of_every_back_end():
+    for path in sorted((remote.ROOT / "tests" / "ops").glob("test_*.py")):
+        if path.stem.endswith(("_accuracy", "_edge_cases")):
+            for name, test in vars(import_module(f"tests.ops.{path.stem}")).items():
+                if name.startswith("test_") and "device" in inspect.signature(test).parameters:
+                    yield name, test
+
+
+# pytest finds them here, and gives them the `device` below.
+globals().update(of_every_back_end())
+
+
+@pytest.fixture(scope="module", params=[*SANITISED, "aarch64"])
+def variant(request):
+    if request.param == "aarch64" and not all(map(shutil.which, (remote.CROSS_COMPILER, remote.EMULATOR))):
+        pytest.skip(f"needs {remote.CROSS_COMPILER} and {remote.EMULATOR}")
+    name, command = remote.build(request.param)
+    server = remote.Server(command)
+    yield SimpleNamespace(name=name, server=server, sanitised=request.param in SANITISED)
+    server.stop()
+
+
+@pytest.fixture
+def device(variant, monkeypatch):
+    pair = remote.Kernels(variant.server, False), remote.Kernels(variant.server, True)
+    monkeypatch.setattr(kernels.native.binding.module, "SETS", {variant.name: pair})
+    monkeypatch.delenv("AELFAST_ISA", raising=False)
+    monkeypatch.delenv("AELFAST_BACKEND", raising=False)
+    # The server has no OpenMP, so it runs three threads' uneven shares one after another.
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    return "cpu"
+
+
+def test_the_ops_reach_the_server(device, variant):
+    before = variant.server.calls
+    assert kernels.scaled(torch.arange(3.0), torch.tensor(2.0), torch.float32).tolist() == [0, 2, 4]
+    assert variant.server.calls == before + 1
+
+
+@pytest.mark.parametrize("side", ["read", "written"])
+def test_one_element_past_the_end_is_caught(device, variant, side):
+    if not variant.sanitised:
+        pytest.skip("not a sanitised build")
+    rows = {name: kernels.native.binding.row(torch.zeros(21)) for name in ("read", "written")}
+    short = torch.zeros(20)
+    rows[side] = short.data_ptr(), *rows[side][1:-1], short
+    with pytest.raises(remote.Crash, match="heap-buffer-overflow"):
+        kernels.native.binding.run("scaled", torch.float32, rows["read"], 1.0, rows["written"])
