@@ -131,7 +131,7 @@ class AelConfig(AdversarialConfig):
     discriminator_every: Positive = 1
     mle_weight: Amount = 3.0
     # The penalty on the end word of a reply that is shorter than the real one.
-    length_weight: Amount = 0.0
+    length_weight: Amount = 3.0
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import os
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
@@ -29,13 +30,15 @@ Losses = dict[str, Tensor]
 
 class Cluster:
     def __init__(self, config: MachineConfig) -> None:
+        on_cpu = config.device == "cpu" or not torch.cuda.is_available()
         self.accelerator = Accelerator(
-            cpu=config.device == "cpu" or not torch.cuda.is_available(),
+            # Accelerate holds this for the life of the process, so it is set only where a launcher needs it.
+            cpu=on_cpu and "RANK" in os.environ,
             mixed_precision="no",  # `autocast` below also covers validation and sampling
             # Adversarial stages train different networks on different steps.
             kwargs_handlers=[DistributedDataParallelKwargs(find_unused_parameters=True)],
         )
-        self.device: torch.device = self.accelerator.device
+        self.device: torch.device = torch.device("cpu") if on_cpu else self.accelerator.device
         self.rank: int = self.accelerator.process_index
         self.size: int = self.accelerator.num_processes
         self.is_main = self.rank == 0

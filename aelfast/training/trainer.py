@@ -134,6 +134,11 @@ class Trainer:
             cluster.say(
                 "learning by heart: validation is on the training pairs, so its scores measure recall only"
             )
+        elif self.origin and not job.valid and corpus.fingerprint != self.origin.run.summary().data:
+            cluster.say(
+                f"{job.origin} had other data or another split. If it was trained on the pairs held out "
+                "here, validation will flatter the model; --valid gives pairs that it has not seen"
+            )
         elif len(corpus.train) < FEW_PAIRS and not self.origin:
             cluster.say(
                 f"{len(corpus.train):,} pairs are too few to learn a language from; "

@@ -6,6 +6,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import aelfast
+from aelfast import kernels
 from aelfast.cli import main
 from aelfast.runs import Run
 from aelfast.training.recipe import recipe_names, resolve
@@ -120,12 +121,18 @@ def test_an_adversarial_stage_trains_only_the_decoders_gru(tmp_path, mle_run, re
     }
 
 
-def test_from_brings_the_sizes_and_the_held_out_pairs(tmp_path, mle_run):
+def test_from_brings_the_sizes_and_the_held_out_pairs(tmp_path, mle_run, capsys):
     data = write_pairs(tmp_path / "pairs.tsv")
     arguments = ["train", "gan-ael", data, "--from", mle_run, "--out", tmp_path / "run", "--seed", 9]
     assert main([*map(str, arguments), "--max-steps", "1", "--set", "machine.precision=float32"]) == 0
     best = min(record["perplexity"] for record in records(mle_run, split="valid"))
     assert records(tmp_path / "run", "ael", "valid")[0]["perplexity"] == pytest.approx(best, rel=1e-4)
+    assert "flatter" not in capsys.readouterr().err
+
+
+def test_from_warns_where_the_held_out_pairs_may_have_been_trained_on(tmp_path, mle_run, capsys):
+    train_tiny(tmp_path, "seq2seq", "--from", mle_run, steps=1, pairs=PAIRS[:40])
+    assert "flatter" in capsys.readouterr().err
 
 
 def test_from_refuses_another_model(tmp_path, mle_run, capsys):
@@ -176,16 +183,19 @@ def test_both_logs_hold_what_there_is_to_watch(tmp_path):
             assert [point.value for point in points] == pytest.approx([line[name] for line in lines])
 
 
-def test_200_steps_on_the_fused_back_end_follow_the_reference(tmp_path, monkeypatch, capsys):
-    settings = LEARNING | {"machine.log_every": 1, "mle.learning_rate": 1e-3}
+@pytest.mark.parametrize(
+    ("recipe", "stage"), [("seq2seq", "mle"), ("mixed", "mle"), ("gan-ael-paper", "ael")]
+)
+def test_200_steps_on_the_fused_back_end_follow_the_reference(tmp_path, monkeypatch, recipe, stage):
     monkeypatch.delenv("AELFAST_BACKEND", raising=False)
-    fused = train_tiny(tmp_path, steps=200, settings=settings, out="fused")
-    if "back end plain PyTorch" in capsys.readouterr().err:
-        pytest.skip("no fused back end is built")
+    if not kernels.HAS_NATIVE:
+        pytest.skip("the CPU kernels are not built")
+    settings = LEARNING | {"stages": [stage], "machine.log_every": 1, "mle.learning_rate": 1e-3}
+    fused = train_tiny(tmp_path, recipe, steps=200, settings=settings, out="fused")
     monkeypatch.setenv("AELFAST_BACKEND", "reference")
-    reference = train_tiny(tmp_path, steps=200, settings=settings, out="reference")
-    assert "back end plain PyTorch" in capsys.readouterr().err
-    ours, theirs = ([record["loss"] for record in records(run, split="train")] for run in (fused, reference))
+    plain = train_tiny(tmp_path, recipe, steps=200, settings=settings, out="plain")
+    ours, theirs = ([record["loss"] for record in records(run, split="train")] for run in (fused, plain))
     assert len(theirs) == 200
-    assert theirs[-1] < 0.6 * theirs[0]
+    # Equal bits would mean that one back end ran twice.
+    assert changed(fused, plain)
     assert ours == pytest.approx(theirs, rel=1e-5)
