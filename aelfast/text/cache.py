@@ -3,6 +3,7 @@
 import gc
 import hashlib
 import json
+import mmap
 import os
 import shutil
 from collections.abc import Callable, Iterable
@@ -40,7 +41,15 @@ def digest_code(*patterns: str) -> str:
 def load_array(path: Path, dtype: type) -> np.ndarray:
     if path.stat().st_size < _MAPPED:
         return np.fromfile(path, dtype)
-    return np.asarray(np.memmap(path, dtype, mode="r"))
+    with path.open("rb") as file:
+        return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), dtype)
+
+
+def release(array: np.ndarray) -> None:
+    """Hand back the pages that reading a mapped array has brought in; a later read maps them again."""
+    mapping = getattr(array.base, "obj", None)
+    if isinstance(mapping, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+        mapping.madvise(mmap.MADV_DONTNEED)
 
 
 def _sizes(folder: Path) -> dict[str, int]:

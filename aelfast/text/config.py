@@ -24,7 +24,7 @@ class TextConfig:
     units: str = "word"
     lowercase: bool = True
     max_vocabulary: int = 150_000
-    min_count: int = 0  # 0 chooses: 3 where rarer words can be spelled or are under 1% of the text, else 1
+    min_count: int = 0  # 0 chooses 1, 2 or 3 by the units and the amount of text
     min_length: int = 1
     max_length: int = 50
 

@@ -13,6 +13,7 @@ Counts = Sequence[tuple[Word, int]]  # a word may come more than once
 
 COMMON_WORDS = 2_000
 _RARE = 3
+_SMALL_TEXT = 100_000  # words
 _OPENERS = [Unit("", glue) for glue in (0, LEFT, RIGHT, LEFT | RIGHT)]
 
 
@@ -37,7 +38,10 @@ def _min_count(totals: Counter[str], config: TextConfig) -> int:
     if config.min_count:
         return config.min_count
     rare = sum(count for count in totals.values() if count < _RARE)
-    return _RARE if config.units == "mixed" or rare < 0.01 * totals.total() else 1
+    if config.units == "mixed" or (rare < 0.01 * totals.total() and totals.total() > _SMALL_TEXT):
+        return _RARE
+    # A model that never meets the unknown word scores held-out text badly; a small text can spare no word.
+    return 2 if totals.total() > _SMALL_TEXT else 1
 
 
 def _word_units(counts: Counts, config: TextConfig) -> list[Unit]:

@@ -26,10 +26,18 @@ def pair_keys(store: Store, rows: np.ndarray, longest: int) -> np.ndarray:
     return np.concatenate(keys)
 
 
+def among(keys: np.ndarray, few: np.ndarray) -> np.ndarray:
+    """Which `keys` are in `few`. `np.isin` would sort all of `keys`, in five times their memory."""
+    if not len(few):
+        return np.zeros(len(keys), bool)
+    ordered = np.sort(few)
+    return ordered.take(np.searchsorted(ordered, keys), mode="clip") == keys
+
+
 def hold_out(keys: np.ndarray, seed: int) -> np.ndarray:
     """The positions of the pairs to validate on, in order; none if there are not two different pairs.
 
-    Pairs that occur once go first, since every copy of a held-out pair must leave the training data.
+    Repeated pairs are spared if possible, since every copy of a held-out pair leaves the training data.
     """
     _, firsts, copies = np.unique(keys, return_index=True, return_counts=True)
     wanted = min(HELD_OUT_MOST, max(1, round(HELD_OUT_SHARE * len(firsts))), len(firsts) - 1)

@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from aelfast.text.analysis import Analysis
+from aelfast.text.cache import release
 from aelfast.text.ragged import Ragged, offsets_of
 from aelfast.text.words import Word
 
@@ -38,6 +39,8 @@ class Store:
         """The `sides` utterances that start at each of `rows`, a few thousand at a time."""
         for start in range(0, len(rows), 8192):
             yield self.take((rows[start : start + 8192, None] + np.arange(sides)).ravel())
+            for analysis in self.analyses:  # or one pass would leave the whole corpus resident
+                release(analysis.utterances.values)
 
     def count(self, rows: np.ndarray, sides: int) -> np.ndarray:
         """How often each word occurs in those utterances."""

@@ -19,7 +19,7 @@ from aelfast.text.readers.options import ReadOptions
 from aelfast.text.readers.sources import Paths, Source, as_list, existing_file, find_sources
 from aelfast.text.report import Report, length_summary
 from aelfast.text.selection import Counts, build_vocabulary, commonest_words
-from aelfast.text.split import hold_out, pair_keys
+from aelfast.text.split import among, hold_out, pair_keys
 from aelfast.text.store import Store
 from aelfast.text.vocabulary import FILE, UNK, Vocabulary
 from aelfast.text.words import NAME, Word, fold
@@ -115,7 +115,7 @@ def _write(
     keys, valid_keys = keys[:kept], keys[kept:]
     if held_out:
         chosen = hold_out(keys, seed)
-        valid_keys, remaining = keys[chosen], ~np.isin(keys, keys[chosen])
+        valid_keys, remaining = keys[chosen], ~among(keys, keys[chosen])
         rows["valid"], rows["train"], keys = rows["train"][chosen], rows["train"][remaining], keys[remaining]
     counts, valid_counts = store.count(rows["train"], 2), store.count(rows["valid"], 2)
     vocabulary = given or _learn(store, rows, counts, config)
@@ -129,7 +129,7 @@ def _write(
         sentences=len(rows["text"]),
         held_out=held_out,
         copies_removed=kept - len(rows["train"]) - held_out * len(rows["valid"]),
-        overlap=int(np.isin(valid_keys, keys).sum()),
+        overlap=int(among(valid_keys, keys[among(keys, valid_keys)]).sum()),
         query_length=length_summary(lengths[rows["train"]]),
         response_length=length_summary(lengths[rows["train"] + 1]),
         vocabulary=len(vocabulary),

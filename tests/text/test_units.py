@@ -10,8 +10,9 @@ from aelfast.text.analysers import analyse, normalise, spell_out
 from aelfast.text.codec import Codec
 from aelfast.text.config import LANGUAGES, UNITS, TextConfig
 from aelfast.text.scoring import tokenize, tokenize_both
+from aelfast.text.selection import build_vocabulary
 from aelfast.text.vocabulary import END, GO, PAD, SPECIALS, UNK
-from aelfast.text.words import MAX_WORD, syllables
+from aelfast.text.words import MAX_WORD, Word, syllables
 
 SENTENCES = {
     "en": ["Hi, Tom! It's $3.50 (or so)... isn't it?", 'She said "well-known" twice.', "Zoë's café: 9:30 😀"],
@@ -161,9 +162,13 @@ def test_ids_fall_in_frequency_and_the_rarest_words_go_first():
     assert all(len(codec_of([text], units=units, max_vocabulary=16)) <= 16 for units in UNITS)
 
 
-def test_rare_words_are_kept_where_they_are_much_of_the_text():
-    assert "rare" in codec_of(["a " * 20 + "rare"], min_count=0).words_by_id
-    assert "rare" not in codec_of(["a " * 200 + "rare"], min_count=0).words_by_id
+@pytest.mark.parametrize(
+    ("common", "singles", "kept"),
+    [(1_000, 1, {"twice", "once0"}), (100_000, 2_000, {"twice"}), (100_000, 1, set())],
+)
+def test_the_default_min_count_follows_the_amount_of_text(common, singles, kept):
+    counts = [(Word("a"), common), (Word("twice"), 2), *((Word(f"once{n}"), 1) for n in range(singles))]
+    assert {unit.text for unit in build_vocabulary(counts, [], TextConfig()).units} == {"a", *kept}
 
 
 def test_odd_queries_are_encoded(language):
