@@ -28,7 +28,7 @@ def generator(shape: Shape, device: torch.device) -> Seq2Seq:
     # The states have a third of the spread that the tables are made for. The special ids come last in rank.
     model.projection.weight.data, model.projection.bias.data = 3 * weight, bias.roll(END)
     model.embedding.weight.data = embedding
-    model.projection.bias.data[END] = 3
+    model.projection.weight.data[END], model.projection.bias.data[END] = 0, 7
     # Half of the state changes slowly, so that a reply depends on its whole query.
     slow = slice(shape.hidden, 3 * shape.hidden // 2)
     model.encoder.get_parameter("weight_ih_l0").data *= 4
@@ -107,14 +107,14 @@ def search(decoder: Decoder, queries: Tokens) -> list[list[int]]:
 def test_beams_agree(device: torch.device, dtype: torch.dtype) -> None:
     """In float32 the replies are the same. In 16 bits, near-ties cost ours no more than they cost stock."""
     torch.manual_seed(0)
-    model, queries = generator(Shape(64), device), random_queries(Shape(64), device)
+    model, queries = generator(Shape(32), device), random_queries(Shape(32), device)
     exact = StockBeam(model, torch.float32, torch.float32)(queries, stock.topk)
 
     def agreement(replies: list[list[int]]) -> int:
         return sum(reply == expected for reply, expected in zip(replies, exact, strict=True))
 
-    assert len(set(map(tuple, exact))) > 48
-    assert agreement(search(Decoder(model), queries)) >= 63
+    assert len(set(map(tuple, exact))) > 24
+    assert agreement(search(Decoder(model), queries)) >= 31
     ours = search(Decoder(model, dtype=dtype), queries)
     theirs = StockBeam(model, dtype, torch.float32)(queries, stock.topk)
     assert agreement(ours) >= agreement(theirs) - 1

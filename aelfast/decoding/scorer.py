@@ -45,6 +45,7 @@ class Scorer:
         self.tables, self.config = tables, config
         self.device = queries.ids.device
         self.length = 0
+        self.features: list[Tensor] = []
         self.states = [model.start(queries) for model in self._models()]
         self._step(torch.full_like(queries.lengths, GO))
 

@@ -12,6 +12,7 @@ from aelfast.models.generator import EMBEDDING_STD, Generator, State, TiedProjec
 from aelfast.models.sequences import pack, pad, with_data
 from aelfast.models.syllables import SyllableCNN
 from aelfast.nn import GRU, AttentionGRU, Rollout
+from aelfast.nn.attention import Memory
 from aelfast.ops.approximate_embedding import approximate_embedding
 from aelfast.ops.linear_topk import linear_topk
 from aelfast.text.batches import Batch, Tokens
@@ -72,7 +73,7 @@ class AttentionSeq2Seq(Generator):
         else:
             # Gradients need a row of memory for each row of the state.
             if queries is not None:
-                memory, queries = memory._make(part.index_select(0, queries) for part in memory), None
+                memory, queries = Memory(*(part.index_select(0, queries) for part in memory)), None
             hidden, context = (part[:, 0] for part in self.decoder(inputs[:, None], hidden, memory))
         return self._read_out(torch.cat([hidden, context], dim=1)), State(hidden, memory, queries)
 
