@@ -78,6 +78,11 @@ def takes_rollout(device: torch.device, dtype: torch.dtype, hidden: int, embeddi
     )
 
 
+def takes_digest(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether a rollout on packed tables takes the shortcut. Other dtypes leave no room for its error."""
+    return _native(device, dtype) and dtype == torch.bfloat16
+
+
 def recurrences(device: torch.device) -> Recurrences:
     """The back end for a loop that `takes_scan` or `takes_rollout` has accepted."""
     return native.recurrences if device.type == "cpu" else cast(Recurrences, _gpu("recurrences"))

@@ -9,11 +9,12 @@ from torch import Tensor
 from aelfast import kernels
 from aelfast.kernels import reference
 from aelfast.kernels.interface import Cell, Gradients, Tables, Trace, TraceGradients, wide
+from aelfast.kernels.packing import Digest
 from aelfast.ops._registry import asked, define, differentiate, through_formula
 from aelfast.ops.approximate_embedding import soft_embed, soft_embed_backward
 from aelfast.ops.linear import linear
 
-_Nine = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]
+_Ten = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]
 _Five = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
 
 
@@ -26,15 +27,19 @@ def rollout(
     lengths: Tensor,
     hard: bool,
     end_id: int,
+    digest: Sequence[Tensor] = (),
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Embeddings (T, B, D), top words (T, B) and lengths (B,): see `Recurrences.rollout`.
 
-    The caller has checked shapes and dtypes, and T is at least 1. `hard` is straight-through.
+    The caller has checked shapes and dtypes, and T is at least 1. `hard` is straight-through. `digest` is
+    that of packed tables, if `kernels.takes_digest`.
     """
     if state.shape[0] and kernels.takes_rollout(
         state.device, state.dtype, state.shape[1], first_input.shape[1]
     ):
-        return fused_rollout(first_input, state, *cell, *tables, noise, lengths, hard, end_id)[:3]
+        return fused_rollout(first_input, state, *cell, *tables, noise, lengths, hard, end_id, list(digest))[
+            :3
+        ]
 
     # As in the kernels, the state stays wide from step to step.
     dtype, loop = state.dtype, wide(state.dtype)
@@ -65,15 +70,29 @@ def _fused_rollout(
     lengths: Tensor,
     hard: bool,
     end_id: int,
-) -> _Nine:
+    digest: Sequence[Tensor],
+) -> _Ten:
+    """The trace, and the record that goes with `digest`."""
     cell, tables = Cell(weight_ih, weight_hh, bias_ih, bias_hh), Tables(weight, embedding, bias, scale)
-    return kernels.recurrences(state.device).rollout(
-        first_input, state, cell, tables, noise, lengths, hard, end_id
+    arguments, record = (
+        (first_input, state, cell, tables, noise, lengths, hard, end_id),
+        _record(digest, noise),
+    )
+    if digest:
+        return *kernels.native.recurrences.rollout(*arguments, [*digest, record]), record
+    return *kernels.recurrences(state.device).rollout(*arguments), record
+
+
+def _record(digest: Sequence[Tensor], noise: Tensor) -> Tensor:
+    return (
+        Digest(*digest).record(noise.shape[0], noise.shape[1])
+        if digest
+        else noise.new_empty(0, dtype=torch.int64)
     )
 
 
-def _empty_trace(first_input: Tensor, *args: Any) -> _Nine:
-    return Trace.empty(first_input, args[-4])
+def _empty_trace(first_input: Tensor, *args: Any) -> _Ten:
+    return *Trace.empty(first_input, args[-5]), _record(args[-1], args[-5])
 
 
 def _fused_rollout_backward(
@@ -84,10 +103,13 @@ def _fused_rollout_backward(
     embedding: Tensor,
     bias: Tensor | None,
     scale: float,
+    packed: Sequence[Tensor],
     grad: Tensor,
 ) -> _Five:
-    tables = Tables(weight, embedding, bias, scale)
-    return kernels.recurrences(state.device).rollout_backward(Trace(*trace), state, Cell(*cell), tables, grad)
+    arguments = Trace(*trace), state, Cell(*cell), Tables(weight, embedding, bias, scale), grad
+    if packed:
+        return kernels.native.recurrences.rollout_backward(*arguments, packed)
+    return kernels.recurrences(state.device).rollout_backward(*arguments)
 
 
 def _empty_gradients(trace: Any, state: Tensor, *args: Any) -> _Five:
@@ -111,37 +133,35 @@ def _plain_gradients(ctx: Any, inputs: Sequence[Any], noise: Tensor, trace: Trac
         weight, embedding, bias = parameters[4:]
 
         def embed(hidden: Tensor, step: int) -> tuple[Tensor, Tensor]:
-            soft, top = (
-                reference.approximate_embedding(hidden, weight, embedding, bias, ctx.scale),
-                trace.top[step],
-            )
+            soft = reference.approximate_embedding(hidden, weight, embedding, bias, ctx.scale)
+            top = trace.top[step]
             return reference.straight_through(soft, embedding, top) if ctx.hard else soft, top
 
-        return reference.rollout(first_input, state, Cell(*parameters[:4]), embed, noise, trace.lengths, -1)[
-            0
-        ]
+        cell = Cell(*parameters[:4])
+        return reference.rollout(first_input, state, cell, embed, noise, trace.lengths, -1)[0]
 
     return through_formula(formula, inputs, ctx.needs_input_grad[:9], grad)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: _Nine) -> None:
-    ctx.save_for_backward(*inputs[:9], inputs[10], *output)
+def _save(ctx: Any, inputs: tuple[Any, ...], output: _Ten) -> None:
+    ctx.save_for_backward(*inputs[:9], inputs[10], *output[:9], *inputs[14], output[9])
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
-    ctx.scale, ctx.hard = inputs[9], inputs[12]
+    ctx.scale, ctx.hard, ctx.digest_size = inputs[9], inputs[12], len(inputs[14])
 
 
-def _backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+def _backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Any, ...]:
+    constants = *(None,) * 5, [None] * ctx.digest_size
     if grad is None:
-        return (None,) * 14
+        return *(None,) * 9, *constants
     saved, needs = ctx.saved_tensors, ctx.needs_input_grad
-    (first_input, state), cell, trace = saved[:2], saved[2:6], Trace(*saved[10:])
+    (first_input, state), cell, trace = saved[:2], saved[2:6], Trace(*saved[10:19])
     if torch.is_grad_enabled():
-        return *_plain_gradients(ctx, saved[:9], saved[9], trace, grad), *(None,) * 5
+        return *_plain_gradients(ctx, saved[:9], saved[9], trace, grad), *constants
 
     tables = Tables(saved[6], saved[7], saved[8], ctx.scale)
     projected, recurrent, d_outputs, d_first, d_state = fused_rollout_backward(
-        trace, state, cell, *tables, grad
+        trace, state, cell, *tables, saved[19:] if ctx.digest_size else [], grad
     )
 
     def weight_gradient(d_gates: Tensor, first: Tensor, later: Tensor) -> Tensor:
@@ -155,7 +175,7 @@ def _backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, .
         projected.sum((0, 1)) if needs[4] else None,
         recurrent.sum((0, 1)) if needs[5] else None,
         *(_table_gradients(trace, tables, d_outputs, needs[6:9]) if any(needs[6:9]) else (None,) * 3),
-        *(None,) * 5,
+        *constants,
     )
 
 

@@ -88,6 +88,12 @@ struct TraceGradients {
   Matrix projected, recurrent, outputs, first_input, state;
 };
 
+// What packing adds to frozen tables: see aelfast/kernels/packing.py. `record` has a row of bytes for each row of
+// a Trace, in which the forward pass leaves what the backward pass needs. All are absent for plain tables.
+struct Digest {
+  Matrix weight_means, embedding_means, sketch, probes, centre, energy, record;
+};
+
 // One instruction set's kernels for one compute dtype.
 struct Kernels {
   void (*soft_embed)(int threads, Matrix hidden, Tables, Soft);
@@ -101,9 +107,9 @@ struct Kernels {
   // `upstream` holds the gradients of outputs, last and weights.
   void (*scan_backward)(int threads, Scan, Matrix sizes, Matrix weight, bool reverse, Attention, Scan upstream,
                         ScanGradients);
-  void (*rollout)(int threads, Matrix first_input, Matrix state, Cell, Tables, Matrix noise, bool straight_through,
-                  Index end_id, Trace);
-  void (*rollout_backward)(int threads, Trace, Matrix state, Cell, Tables, Matrix grad, TraceGradients);
+  void (*rollout)(int threads, Matrix first_input, Matrix state, Cell, Tables, Digest, Matrix noise,
+                  bool straight_through, Index end_id, Trace);
+  void (*rollout_backward)(int threads, Trace, Matrix state, Cell, Tables, Digest, Matrix grad, TraceGradients);
   // out = input @ weight.T + bias. A flipped operand is passed as its transpose.
   void (*linear)(int threads, Matrix input, bool input_flipped, Matrix weight, bool weight_flipped, Matrix bias,
                  Matrix out);

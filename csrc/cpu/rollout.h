@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cell.h"
-#include "soft_embed.h"
+#include "shortcut.h"
 
 namespace aelfast {
 namespace {
@@ -46,7 +46,7 @@ class Running {
 };
 
 template <class E>
-void rollout(int threads, Matrix first_input, Matrix state, Cell cell, Tables tables, Matrix noise,
+void rollout(int threads, Matrix first_input, Matrix state, Cell cell, Tables tables, Digest digest, Matrix noise,
              bool straight_through, Index end_id, Trace trace) {
   const Index batch = state.rows, width = state.cols;
   const Panels<E> weight_ih(threads, cell.weight_ih, Sum::across), weight_hh(threads, cell.weight_hh, Sum::across);
@@ -54,6 +54,7 @@ void rollout(int threads, Matrix first_input, Matrix state, Cell cell, Tables ta
   const Buffer<float> scratch(left_size<E>(kGroup, larger(width, first_input.cols)), threads);
   for (Index row = 0; row < batch; ++row) copy(Row(state, row), Row(states(), row));
 
+  PackedForward<E> sweep(threads, tables, digest);
   Running running(batch);
   for (Index step = 0; running.select(trace.lengths, step); ++step) {
     const Matrix input = running.before(trace.outputs, first_input), current = running.of(states());
@@ -73,7 +74,7 @@ void rollout(int threads, Matrix first_input, Matrix state, Cell cell, Tables ta
     });
 
     const Soft soft = running.soft(trace);
-    soft_embed<E>(threads, noisy, tables, soft);
+    sweep(noisy, soft, digest.record.slice(step * batch, batch));
     for (Index row = 0; row < running.count; ++row) {
       const Index top = soft.top.at<Index>(row);
       const float lse = soft.lse.at<float>(row);
@@ -84,7 +85,8 @@ void rollout(int threads, Matrix first_input, Matrix state, Cell cell, Tables ta
 }
 
 template <class E>
-void rollout_backward(int threads, Trace trace, Matrix state, Cell cell, Tables tables, Matrix grad, TraceGradients to) {
+void rollout_backward(int threads, Trace trace, Matrix state, Cell cell, Tables tables, Digest digest, Matrix grad,
+                      TraceGradients to) {
   const Index batch = state.rows, width = state.cols;
   const Panels<E> weight_ih(threads, cell.weight_ih, Sum::down), weight_hh(threads, cell.weight_hh, Sum::down);
   // What each row's later steps have sent back to its state and to its input.
@@ -93,6 +95,7 @@ void rollout_backward(int threads, Trace trace, Matrix state, Cell cell, Tables 
   const Buffer<float> scratch(left_size<E>(kGroup, 3 * width), threads);
   clear(d_states()), clear(d_inputs());
 
+  const PackedBackward<E> sweep(threads, tables, digest);
   Running running(batch);
   for (Index step = grad.rows / batch - 1; step >= 0; --step) {
     if (!running.select(trace.lengths, step)) continue;
@@ -101,7 +104,7 @@ void rollout_backward(int threads, Trace trace, Matrix state, Cell cell, Tables 
       const Row upstream(running.now(grad), row), fed_back(d_input, row);
       Row(d_output, row).fill([&](Index i) { return upstream.get(i) + fed_back.get(i); });
     }
-    soft_embed_backward<E>(threads, running.now(trace.noisy), tables, running.soft(trace), d_output, {d_noisy(), {}, {}}, {});
+    sweep(running.now(trace.noisy), running.soft(trace), d_output, d_noisy(), digest.record.slice(step * batch, batch));
 
     const Matrix d_projected = running.now(to.projected), d_recurrent = running.now(to.recurrent);
     running.for_bands(threads, [&](Index part, Range band) {

@@ -12,54 +12,80 @@ AELFAST_INLINE Vec rounded(Vec value) {
   return E::kDType == DType::bf16 ? from_bf16(to_bf16(value)) : value;
 }
 
-template <class E>
-void soft_embed(int threads, Matrix hidden, Tables tables, Soft soft) {
+// The sweeps below offer each tile to a shortcut first (see shortcut.h). This one takes none.
+struct NoShortcut {
+  template <class... T>
+  void start(const T&...) const {}
+  void shrink(Index, Index, float) const {}
+  void finish(Index, const Peak&) const {}
+  template <class... T>
+  bool take(const T&...) const {
+    return false;
+  }
+};
+
+// At most kBlock rows.
+template <class E, class S>
+void embed_block(const Vocabulary& vocabulary, const Matrix& hidden, const Tables& tables, const Soft& soft, const S& shortcut) {
   const Matrix& embedding = tables.embedding;
-  const Vocabulary vocabulary(threads, embedding.rows);
-  for_blocks(hidden.rows, kBlock, [&](Range block) {
-    const Logits<E> logits(vocabulary, vocabulary.parts, hidden.slice(block.first, block.count), tables.projection);
-    const Softmax softmax(vocabulary.parts, block.count);
-    const WordSum<E> others(vocabulary.parts, block.count, embedding);  // Over all words but the top one.
-    const auto demote = [&](Index part, Index row, Index word, float factor) {
-      const Row sum = others.sum(part, row), former(embedding, larger(word, 0));
-      sum.fill([&](Index i) { return (sum.get(i) + (word < 0 ? Vec{} : rounded<E>(former.get(i)))) * factor; });
-    };
+  const Logits<E> logits(vocabulary, vocabulary.parts, hidden, tables.projection);
+  const Softmax softmax(vocabulary.parts, hidden.rows);
+  const WordSum<E> others(vocabulary.parts, hidden.rows, embedding);  // Over all words but the top one.
+  const auto demote = [&](Index part, Index row, Index word, float factor) {
+    const Row sum = others.sum(part, row), former(embedding, larger(word, 0));
+    sum.fill([&](Index i) { return (sum.get(i) + (word < 0 ? Vec{} : rounded<E>(former.get(i)))) * factor; });
+    shortcut.shrink(part, row, factor);
+  };
 
-    parallel(threads, vocabulary.parts, [&](Index part) {
-      Ahead ahead;
-      float maxima[kGroup];
-      others.start(part);
-      vocabulary.for_tiles(part, [&](const Tile& tile) {
-        const Left table = logits.open(part, tile);
-        for (Index group = 0; group < logits.groups(); ++group) {
-          const Scores scores = logits(part, tile, table, group, ahead);
-          scores.maxima(maxima);
-          softmax.absorb(part, tile, group * kGroup, scores, maxima,
-                         [&](Index row, Index word, float shrink) { demote(part, row, word, shrink); });
-          ahead.want(tile.coming(embedding, group, logits.groups()));
-          others.add(part, tile, group, scores, ahead);
-        }
-      });
+  parallel(vocabulary.threads, vocabulary.parts, [&](Index part) {
+    Ahead ahead;
+    float maxima[kGroup];
+    others.start(part);
+    shortcut.start(part, logits, softmax);
+    vocabulary.for_tiles(part, [&](const Tile& tile) {
+      const Left table = logits.open(part, tile);
+      for (Index group = 0; group < logits.groups(); ++group) {
+        const Scores scores = logits(part, tile, table, group, ahead);
+        scores.maxima(maxima);
+        softmax.absorb(part, tile, group * kGroup, scores, maxima,
+                       [&](Index row, Index word, float shrink) { demote(part, row, word, shrink); });
+        if (shortcut.take(part, tile, scores, softmax, others, ahead)) continue;
+        ahead.want(tile.coming(embedding, group, logits.groups()));
+        others.add(part, tile, group, scores, ahead);
+      }
     });
+  });
 
-    for_rows(threads, block.count, [&](Index row) {
-      const Peak peak = softmax.merged(row, [&](Index part, Index word, float factor) { demote(part, row, word, factor); });
-      const Row sum = others.sum(0, row), best(embedding, peak.top);
-      others.write(row, sum);
-      const Index to = block.first + row;
-      const float unit = 1 / (1 + peak.rest);
-      Row(soft.expected, to).fill([&](Index i) { return (sum.get(i) + rounded<E>(best.get(i))) * unit; });
-      Row(soft.offset, to).fill([&](Index i) { return (sum.get(i) - peak.rest * rounded<E>(best.get(i))) * unit; });
-      soft.top.at<Index>(to) = peak.top;
-      soft.lse.at<float>(to) = peak.lse();
-    });
+  for_rows(vocabulary.threads, hidden.rows, [&](Index row) {
+    const Peak peak = softmax.merged(row, [&](Index part, Index word, float factor) { demote(part, row, word, factor); });
+    const Row sum = others.sum(0, row), best(embedding, peak.top);
+    others.write(row, sum);
+    const float unit = 1 / (1 + peak.rest);
+    Row(soft.expected, row).fill([&](Index i) { return (sum.get(i) + rounded<E>(best.get(i))) * unit; });
+    Row(soft.offset, row).fill([&](Index i) { return (sum.get(i) - peak.rest * rounded<E>(best.get(i))) * unit; });
+    soft.top.at<Index>(row) = peak.top;
+    soft.lse.at<float>(row) = peak.lse();
+    shortcut.finish(row, peak);
   });
 }
 
+inline Soft slice(const Soft& soft, Range rows) {
+  const auto of = [&](const Matrix& m) { return m.slice(rows.first, rows.count); };
+  return {of(soft.expected), of(soft.offset), of(soft.top), of(soft.lse)};
+}
+
 template <class E>
-void soft_embed_backward(int threads, Matrix hidden, Tables tables, Soft soft, Matrix grad, Gradients to,
-                         Matrix d_embedding) {
+void soft_embed(int threads, Matrix hidden, Tables tables, Soft soft) {
   const Vocabulary vocabulary(threads, tables.embedding.rows);
+  for_blocks(hidden.rows, kBlock, [&](Range block) {
+    embed_block<E>(vocabulary, hidden.slice(block.first, block.count), tables, slice(soft, block), NoShortcut{});
+  });
+}
+
+template <class E, class S>
+void embed_backward(const Vocabulary& vocabulary, const Matrix& hidden, const Tables& tables, const Soft& soft,
+                    const Matrix& grad, const Gradients& to, const Matrix& d_embedding, const S& shortcut) {
+  const int threads = vocabulary.threads;
   const Index rows = hidden.rows;
   const float scale = tables.projection.scale;
   const bool to_logits = to.hidden || to.weight || to.bias;
@@ -81,6 +107,7 @@ void soft_embed_backward(int threads, Matrix hidden, Tables tables, Soft soft, M
     Ahead ahead;
     projection.start(part);
     vocabulary.for_tiles(part, [&](const Tile& tile) {
+      if (shortcut.take(part, tile, mean_gain, projection.of_hidden())) return;
       const Left weights = logits.open(part, tile), embeddings = to_logits ? gains.open(part, tile) : Left{};
       for (Index group = 0, first = 0; first < rows; ++group, first += kGroup) {
         const Scores p = logits(part, tile, weights, group, ahead);
@@ -99,6 +126,12 @@ void soft_embed_backward(int threads, Matrix hidden, Tables tables, Soft soft, M
     });
   });
   projection.finish();
+}
+
+template <class E>
+void soft_embed_backward(int threads, Matrix hidden, Tables tables, Soft soft, Matrix grad, Gradients to,
+                         Matrix d_embedding) {
+  embed_backward<E>(Vocabulary(threads, tables.embedding.rows), hidden, tables, soft, grad, to, d_embedding, NoShortcut{});
 }
 
 }  // namespace

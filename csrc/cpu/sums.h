@@ -102,6 +102,8 @@ class ProjectionGradients {
         weight_(vocabulary, hidden, to.weight, accumulate),
         bias_(kTile, vocabulary.parts) {}
 
+  const WordSum<E>& of_hidden() const { return hidden_; }
+
   void start(Index part) const {
     if (to_.hidden) hidden_.start(part);
   }

@@ -9,11 +9,7 @@
 namespace aelfast {
 namespace {
 
-#ifdef AELFAST_AMX
-constexpr Index kTile = 192;  // Words. AMX takes them 32 at a time.
-#else
-constexpr Index kTile = 144;  // Words. A group's scores then fit in L1.
-#endif
+constexpr Index kTile = 160;    // Words. A group's scores then fit in L1.
 constexpr Index kBlock = 256;   // Rows that share one pass over the tables.
 constexpr Index kGroup = kPanel;
 
@@ -42,19 +38,19 @@ struct Tile {
 struct Vocabulary {
   int threads;
   Index words, tiles, parts;
+  bool dealt = false;  // Whether tiles go round the threads in turn, and not in one run each.
 
   Vocabulary(int threads, Index words)
       : threads(threads), words(words), tiles(chunks(words, kTile)), parts(smaller(threads, tiles)) {}
 
-  Tile tile(Index index, Index end = 0) const {
-    const Range mine = {index * kTile, smaller(kTile, words - index * kTile)};
-    return {index, mine, {mine.end(), index + 1 < end ? smaller(kTile, words - mine.end()) : 0}};
-  }
+  Range words_of(Index index) const { return {index * kTile, smaller(kTile, words - index * kTile)}; }
+  Tile tile(Index index) const { return {index, words_of(index), {}}; }
 
   template <class F>
   void for_tiles(Index part, F work) const {
-    const Range mine = share(tiles, part, parts);
-    for (Index index = mine.first; index < mine.end(); ++index) work(tile(index, mine.end()));
+    const Range mine = dealt ? Range{part, tiles - part} : share(tiles, part, parts);
+    for (Index index = mine.first, step = dealt ? parts : 1; index < mine.end(); index += step)
+      work(Tile{index, words_of(index), index + step < mine.end() ? words_of(index + step) : Range{}});
   }
 };
 
@@ -142,7 +138,7 @@ class Logits {
 // A row's softmax: its top word, that word's logit, and the sum of exp(logit - peak) over all the others.
 // Leaving the top word's 1 out keeps the digits of the rest when the softmax is sharp.
 struct Peak {
-  Index top;  // -1 while every logit was -inf or NaN.
+  Index top;  // -1 until a logit has passed the peak that the row started with.
   float peak, rest;
 
   float log_total() const { return __builtin_log1pf(rest) + (peak - peak); }  // NaN if the peak is infinite.
@@ -161,6 +157,9 @@ class Softmax {
 
   Peak of(Index part, Index row) const { return {top_(part)[row], peak_(part)[row], rest_(part)[row]}; }
 
+  // Starts from a peak that an earlier thread's words are known to reach.
+  void assume(Index part, Index row, float peak) const { peak_(part)[row] = peak; }
+
   // Turns logits into exp(logit - peak), and a top word's into 0. `first` is the group's first row. When a row's
   // peak rises, calls overtaken(row, former top word, the factor by which earlier terms shrink).
   // `maxima` comes from the scores, and is overwritten with each row's sum.
@@ -172,10 +171,10 @@ class Softmax {
       if (!(maxima[row] > peak[row])) continue;
       Index word = 0;
       while (scores.at(word, row) != maxima[row]) ++word;
-      if (top[row] >= 0) {
+      if (peak[row] > -kInfinity) {
         const float shrink = __builtin_expf(peak[row] - maxima[row]);
         overtaken(first + row, top[row], shrink);
-        rest[row] = (rest[row] + 1) * shrink;
+        rest[row] = (rest[row] + (top[row] >= 0)) * shrink;
       }
       top[row] = tile.words.first + word, peak[row] = maxima[row], scores.at(word, row) = -kInfinity;
     }

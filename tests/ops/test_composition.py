@@ -26,7 +26,9 @@ def test_compiles_to_one_graph_for_all_row_counts(default_device, kind):
     for count in (5, 7, 70):
         x = rows(count, default_device)
         with torch.compiler.set_stance("default" if count == 5 else "fail_on_recompile"):
-            torch.testing.assert_close(results(subject, x, compiled), results(subject, x), rtol=1e-4, atol=1e-4)
+            torch.testing.assert_close(
+                results(subject, x, compiled), results(subject, x), rtol=1e-4, atol=1e-4
+            )
 
 
 def test_inductor_under_autocast(default_device):

@@ -1,5 +1,7 @@
 """The `Recurrences` on the C++ kernels, whose loops run with the GIL released."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -64,6 +66,13 @@ def _cell_fields(cell: Cell) -> tuple[Matrix, ...]:
     return matrix(cell.weight_ih), matrix(cell.weight_hh), row(cell.bias_ih), row(cell.bias_hh)
 
 
+def _digest_fields(packed: Sequence[Tensor]) -> tuple[Matrix, ...]:
+    if not packed:
+        return (None,) * 7
+    *matrices, centre, energy, record = packed
+    return *map(matrix, matrices), row(centre), matrix(energy), matrix(record)
+
+
 def _trace_fields(trace: Trace) -> list[Matrix]:
     return [matrix(part) if part.dim() == 3 else column(part.contiguous()) for part in trace]
 
@@ -77,16 +86,29 @@ def rollout(
     lengths: Tensor,
     straight_through: bool,
     end_id: int,
+    packed: Sequence[Tensor] = (),
 ) -> Trace:
+    """`packed` is empty, or the tables' `Digest` followed by a new record of it."""
     trace = Trace(*(part.zero_() for part in Trace.empty(first_input, noise)))
     torch.clamp(lengths, 0, noise.shape[0], out=trace.lengths)
-    inputs = matrix(first_input), matrix(state), *_cell_fields(cell), *table_fields(tables), matrix(noise)
-    run("rollout", state.dtype, *inputs, straight_through, end_id, *_trace_fields(trace))
+    inputs = matrix(first_input), matrix(state), *_cell_fields(cell), *table_fields(tables)
+    run(
+        "rollout",
+        state.dtype,
+        *inputs,
+        *_digest_fields(packed),
+        matrix(noise),
+        straight_through,
+        end_id,
+        *_trace_fields(trace),
+    )
     return trace
 
 
-def rollout_backward(trace: Trace, state: Tensor, cell: Cell, tables: Tables, grad: Tensor) -> TraceGradients:
+def rollout_backward(
+    trace: Trace, state: Tensor, cell: Cell, tables: Tables, grad: Tensor, packed: Sequence[Tensor] = ()
+) -> TraceGradients:
     result = TraceGradients(*(part.zero_() for part in TraceGradients.empty(state, grad)))
-    inputs = *_trace_fields(trace), matrix(state), *_cell_fields(cell), *table_fields(tables), matrix(grad)
-    run("rollout_backward", state.dtype, *inputs, *map(matrix, result))
+    inputs = *_trace_fields(trace), matrix(state), *_cell_fields(cell), *table_fields(tables)
+    run("rollout_backward", state.dtype, *inputs, *_digest_fields(packed), matrix(grad), *map(matrix, result))
     return result
