@@ -1,8 +1,9 @@
 """What every model of replies offers to the trainer and to the decoder."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +19,8 @@ from aelfast.text.batches import Batch, Tokens
 from aelfast.text.vocabulary import GO, PAD
 
 EMBEDDING_STD = 0.3
+
+Replier = Callable[[Tokens, int, Tensor | None], Rollout]
 
 
 class State(NamedTuple):
@@ -102,6 +105,10 @@ class Generator(nn.Module, ABC):
 
         The embeddings (B, steps, D) are zero past `lengths` (B,) and, with `stop_at_end`, past the end word.
         """
+
+    def soft_replier(self, **settings: Any) -> Replier:
+        """`soft_reply` with its keyword `settings`, for as long as the tables stay frozen and unchanged."""
+        return partial(self.soft_reply, **settings)
 
     def embed_queries(self, queries: Tokens) -> Tensor:
         """(B, S, D): the vectors that the encoder reads."""

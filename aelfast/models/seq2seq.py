@@ -1,15 +1,17 @@
 """Xu et al.'s generator, and the language model of replies that is its decoder alone."""
 
 from collections.abc import Iterator
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from aelfast.models.config import ModelConfig
-from aelfast.models.generator import Generator, State
+from aelfast.models.generator import Generator, Replier, State
 from aelfast.models.sequences import with_data
-from aelfast.nn import GRU, AELDecoder, Rollout
+from aelfast.nn import GRU, AELDecoder, PackedDecoder, Rollout
 from aelfast.nn.functional import gru
 from aelfast.text.batches import Tokens
 from aelfast.text.vocabulary import END, GO
@@ -40,25 +42,21 @@ class LanguageModel(Generator):
         return self.cell.parameters()
 
     def soft_reply(
-        self,
-        queries: Tokens,
-        steps: int,
-        lengths: Tensor | None = None,
-        *,
-        noise_std: float = 0.0,
-        temperature: float = 1.0,
-        straight_through: bool = False,
-        stop_at_end: bool = False,
+        self, queries: Tokens, steps: int, lengths: Tensor | None = None, **settings: Any
     ) -> Rollout:
-        decoder = AELDecoder(
-            self.cell,
-            self.projection,
-            self.embedding,
-            noise_std,
-            temperature=temperature,
-            straight_through=straight_through,
-            end_id=END if stop_at_end else None,
+        return self._roll_out(self._decoder(**settings), queries, steps, lengths)
+
+    def soft_replier(self, **settings: Any) -> Replier:
+        return partial(self._roll_out, self._decoder(**settings).packed())
+
+    def _decoder(self, stop_at_end: bool = False, **settings: Any) -> AELDecoder:
+        return AELDecoder(
+            self.cell, self.projection, self.embedding, end_id=END if stop_at_end else None, **settings
         )
+
+    def _roll_out(
+        self, decoder: AELDecoder | PackedDecoder, queries: Tokens, steps: int, lengths: Tensor | None
+    ) -> Rollout:
         go = self.embedding(torch.full_like(queries.lengths, GO))
         return decoder.rollout(go, self.start(queries).hidden, steps, lengths)
 

@@ -2,7 +2,7 @@
 
 from aelfast.nn import functional
 from aelfast.nn.attention import AttentionGRU, Memory
-from aelfast.nn.decoder import AELDecoder, Rollout
+from aelfast.nn.decoder import AELDecoder, PackedDecoder, Rollout
 from aelfast.nn.embedding import ApproximateEmbedding
 from aelfast.nn.gru import GRU
 from aelfast.nn.loss import LinearCrossEntropyLoss
@@ -14,6 +14,7 @@ __all__ = [
     "AttentionGRU",
     "LinearCrossEntropyLoss",
     "Memory",
+    "PackedDecoder",
     "Rollout",
     "functional",
 ]

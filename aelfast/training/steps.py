@@ -41,6 +41,7 @@ class Stepper:
                 parameter.requires_grad_(True)
             own = [table for table in tables if table.weight in set(parameters)]
             self.optimizers[name] = Optimizer(parameters, rate, stage.settings, own)
+        stage.begin()
         self.backward = Backward(cluster, stage.networks)
         self.seed = (stage.config.seed + zlib.crc32(stage.name.encode())) % 2**63
 

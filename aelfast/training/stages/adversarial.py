@@ -110,6 +110,9 @@ class DiscriminatorPretraining(Stage):
             )
         }
 
+    def begin(self) -> None:
+        self.opponent.begin()
+
     def phases(self, step: int) -> list[Phase]:
         return [Phase(self.opponent.discriminator_loss, self.pairs)]
 

@@ -53,20 +53,21 @@ class Ael(Adversarial):
         query, real = self.query_features(batch.query), self.reply_features(batch.reply)
         return self.judge(query, real, self.rollout(batch), totals)
 
-    def rollout(self, batch: Batch) -> Rollout:
+    def begin(self) -> None:
         settings = self.config.ael
-        longest = self.config.decoding.max_length + 1 if settings.stop_at_end else batch.reply.ids.shape[1]
-        return self.generator.soft_reply(
-            batch.query,
-            min(longest, self.config.model.discriminator_length),
-            None
-            if settings.stop_at_end
-            else batch.reply.lengths.clamp(max=self.config.model.discriminator_length),
-            noise_std=settings.noise_variance**0.5,
-            temperature=settings.temperature,
-            straight_through=settings.straight_through,
-            stop_at_end=settings.stop_at_end,
-        )
+        with self.validation.cluster.autocast():
+            self.replier = self.generator.soft_replier(
+                noise_std=settings.noise_variance**0.5,
+                temperature=settings.temperature,
+                straight_through=settings.straight_through,
+                stop_at_end=settings.stop_at_end,
+            )
+
+    def rollout(self, batch: Batch) -> Rollout:
+        most = self.config.model.discriminator_length
+        if self.config.ael.stop_at_end:
+            return self.replier(batch.query, min(self.config.decoding.max_length + 1, most), None)
+        return self.replier(batch.query, min(batch.reply.ids.shape[1], most), batch.reply.lengths)
 
     def judge(self, query: Tensor, real: Tensor, fake: Rollout, totals: Totals) -> Losses:
         generated = self.discriminator.reply_features(fake.embeddings.detach(), fake.lengths)

@@ -78,6 +78,9 @@ class Stage(ABC):
     def groups(self) -> dict[str, Group]:
         """What the stage trains. All else is frozen."""
 
+    def begin(self) -> None:  # noqa: B027
+        """Called before the first step or validation, once all that the stage does not train is frozen."""
+
     @abstractmethod
     def phases(self, step: int) -> list[Phase]:
         """The work of `step`, counted from 0. Every step has as many phases."""
