@@ -13,6 +13,7 @@ _RECORDS: list[tuple[str, dict[str, Any]]] = []
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--device", default="cpu")
+    parser.addoption("--tables", help="a file from benchmarks/real_tables.py")
     parser.addoption(
         "--dtype", choices=["float32", "bfloat16", "float16"], help="default: bfloat16 if the hardware has it"
     )

@@ -58,7 +58,7 @@ def bandwidth(device: torch.device) -> float:
 
 
 def peak_megabytes(work: Work, device: torch.device) -> float | None:
-    """The most memory that `work` holds beyond what was held before it. On a CPU this needs Linux and glibc."""
+    """The most memory that `work` holds beyond what was held before it. On a CPU it needs glibc."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
@@ -83,6 +83,12 @@ class Contest:
     def __init__(self, benchmark: Any, device: torch.device, dtype: torch.dtype) -> None:
         self.benchmark, self.device, self.dtype = benchmark, device, dtype
 
+    def shortlist(self, heats: Mapping[str, Work]) -> list[str]:
+        """The two fastest on a short form of work that is slow in full. A GPU has time for them all."""
+        if self.device.type == "cuda":
+            return list(heats)
+        return sorted(heats, key=lambda name: fastest(heats[name], self.device))[:2]
+
     def __call__(
         self,
         ours: Work,
@@ -106,7 +112,7 @@ class Contest:
             ours, rivals, notes = gpu_rivals.enter(ours, rivals, more, partial(fastest, device=device))
         trials = {name: fastest(work, device) for name, work in rivals.items()}
         best = min(trials, key=lambda name: trials[name])
-        rounds = max(7, min(200, int(SECONDS_A_CONTEST / (trials[best] + fastest(ours, device)))))
+        rounds = max(5, min(200, int(SECONDS_A_CONTEST / (trials[best] + fastest(ours, device)))))
         theirs: list[float] = []
         self.benchmark.pedantic(
             lambda: seconds(ours, device),

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import pytest
 import torch
 from torch import Tensor
 
@@ -15,6 +16,10 @@ class Shape(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.rows} rows, V={self.words}, H={self.hidden}, D={self.width}"
+
+
+def cases(*rows: tuple[Shape, float]) -> pytest.MarkDecorator:
+    return pytest.mark.parametrize(("shape", "target"), [pytest.param(*row, id=str(row[0])) for row in rows])
 
 
 def tables(shape: Shape, device: torch.device, dtype: torch.dtype) -> list[Tensor]:

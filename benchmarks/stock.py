@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -26,19 +27,31 @@ def _log_sum_exp(scores: Tensor) -> Tensor:
     return scores.sub_(peak).exp_().sum(1).float().log() + peak[:, 0]
 
 
-def embed(hidden: Tensor, weight: Tensor, embedding: Tensor, bias: Tensor) -> Tensor:
-    return F.linear(hidden, weight, bias).softmax(-1) @ embedding
+def embed(hidden: Tensor, weight: Tensor, embedding: Tensor, bias: Tensor, with_top: bool = False) -> Any:
+    """`with_top` adds the likeliest words, for a straight-through rollout."""
+    scores = F.linear(hidden, weight, bias)
+    expected = scores.softmax(-1) @ embedding
+    return (expected, scores.argmax(1)) if with_top else expected
 
 
-def _embed_in_chunks(size: int, hidden: Tensor, weight: Tensor, embedding: Tensor, bias: Tensor) -> Tensor:
-    peaks, sums, parts = [], [], []
+def _embed_in_chunks(
+    size: int, hidden: Tensor, weight: Tensor, embedding: Tensor, bias: Tensor, with_top: bool = False
+) -> Any:
+    peaks, sums, parts, masses = [], [], [], []
     for scores, rows in zip(_logits(size, hidden, weight, bias), embedding.split(size), strict=True):
         peaks.append(scores.detach().amax(1, keepdim=True))
-        mass = scores.sub_(peaks[-1]).exp_()
-        sums.append(mass.sum(1, keepdim=True))
-        parts.append(mass @ rows)
+        masses.append(scores.sub_(peaks[-1]).exp_())
+        sums.append(masses[-1].sum(1, keepdim=True))
+        parts.append(masses[-1] @ rows)
     factors = torch.stack(peaks).float().softmax(0)
-    return ((torch.stack(parts) * factors).sum(0) / (torch.stack(sums) * factors).sum(0)).to(hidden.dtype)
+    expected = ((torch.stack(parts) * factors).sum(0) / (torch.stack(sums) * factors).sum(0)).to(hidden.dtype)
+    if not with_top:
+        return expected
+    chunks = factors.argmax(0)[:, 0]
+    top = chunks * size
+    for chunk in chunks.unique().tolist():
+        top[chunks == chunk] += masses[chunk].detach()[chunks == chunk].argmax(1)
+    return expected, top
 
 
 def embedders(words: int) -> Rivals:

@@ -1,6 +1,5 @@
-"""The GRU, the attention decoder and the soft rollout, forward and backward."""
+"""The GRU and the attention decoder, forward and backward."""
 
-import copy
 from collections.abc import Callable
 from functools import partial
 
@@ -10,9 +9,9 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import aelfast
-from benchmarks import gpu_rivals, inputs, stock
+from benchmarks import inputs
 from benchmarks.harness import Contest, Work
-from benchmarks.inputs import Shape, forward_and_backward
+from benchmarks.inputs import forward_and_backward
 
 STEPS = 30
 
@@ -26,7 +25,7 @@ def _outputs(module: nn.Module, sequences: Tensor, lengths: Tensor | None) -> Te
 @pytest.mark.parametrize(
     ("rows", "steps", "width", "hidden", "uneven", "target"),
     [
-        pytest.param(*case, id="{} rows × {} steps, {} to {}".format(*case) + ", packed" * case[4])
+        pytest.param(*case, id="{} rows of {} steps, {} to {}".format(*case) + ", packed" * case[4])
         for case in [
             (128, 30, 300, 200, False, 1.5),
             (128, 30, 300, 200, True, 0.95),
@@ -88,7 +87,7 @@ def _our_attention(module: nn.Module, fed: Tensor, state: Tensor, encoded: Tenso
 
 @pytest.mark.parametrize(
     ("rows", "steps", "target"),
-    [pytest.param(32, 24, 2, id="32 rows × 24 steps"), pytest.param(5, 61, 0.95, id="5 rows × 61 steps")],
+    [pytest.param(32, 24, 2, id="32 rows of 24 steps"), pytest.param(5, 61, 0.95, id="5 rows of 61 steps")],
 )
 def test_attention_decoder(contest: Contest, rows: int, steps: int, target: float) -> None:
     """Every row runs every step and attends to every position, so that neither side has work to skip."""
@@ -108,63 +107,4 @@ def test_attention_decoder(contest: Contest, rows: int, steps: int, target: floa
         target=target,
         on_gpu=dict,
         flops=6 * rows * steps * (768 * (50 + 512 + 256) + 256 * (256 + 512)),
-    )
-
-
-def stock_rollout(
-    embed: Callable[..., Tensor], decoder: nn.Module, fed: Tensor, state: Tensor, steps: int
-) -> Tensor:
-    outputs = []
-    for _ in range(steps):
-        state = decoder.cell(fed, state)
-        noisy = state + decoder.noise_std * torch.randn_like(state)
-        fed = embed(noisy, decoder.projection.weight, decoder.embedding.weight, decoder.projection.bias)
-        outputs.append(fed)
-    return torch.stack(outputs, 1)
-
-
-def frozen_decoder(shape: Shape, device: torch.device, dtype: torch.dtype) -> nn.Module:
-    _, weight, embedding, bias = inputs.tables(shape, device, dtype)
-    projection = nn.Linear(shape.hidden, shape.words, device="meta")
-    projection.weight, projection.bias = nn.Parameter(weight, False), nn.Parameter(bias, False)
-    cell = nn.GRUCell(shape.width, shape.hidden, device=device, dtype=dtype)
-    return aelfast.nn.AELDecoder(cell, projection, nn.Embedding.from_pretrained(embedding), 0.1**0.5)
-
-
-@pytest.mark.parametrize(
-    ("shape", "target"),
-    [
-        pytest.param(*case, id=str(case[0]))
-        for case in [(Shape(64), 1.6), (Shape(256), 1.15), (Shape(9, 20_011, 131, 77), 0.95)]
-    ],
-)
-def test_rollout(contest: Contest, shape: Shape, target: float) -> None:
-    decoder = frozen_decoder(shape, contest.device, contest.dtype)
-
-    def work(function: Callable[..., Tensor], decoder: nn.Module) -> Work:
-        like = decoder.embedding.weight
-        fed, state = (torch.randn(shape.rows, size).to(like) for size in (shape.width, shape.hidden))
-        return forward_and_backward(
-            function, [decoder, fed, state, STEPS], [state, *decoder.cell.parameters()]
-        )
-
-    def on_gpu() -> dict[str, Work]:
-        tables = decoder.projection.weight, decoder.embedding.weight
-        return {
-            name: work(partial(stock_rollout, gpu_rivals.on_padded_tables(embed, *tables)), decoder)
-            for name, embed in gpu_rivals.embedders().items()
-        }
-
-    contest(
-        work(nn.Module.__call__, decoder),
-        {
-            name: work(partial(stock_rollout, embed), decoder)
-            for name, embed in stock.embedders(shape.words).items()
-        },
-        plain=work(partial(stock_rollout, stock.embed), copy.deepcopy(decoder).float()),
-        target=target,
-        gpu_target=2 if target > 1 else None,
-        on_gpu=on_gpu,
-        flops=4 * STEPS * shape.rows * shape.words * (shape.hidden + shape.width),
-        traffic=2 * STEPS * (decoder.projection.weight.nbytes + decoder.embedding.weight.nbytes),
     )

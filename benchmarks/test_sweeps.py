@@ -3,19 +3,14 @@
 from collections.abc import Callable
 from functools import partial
 
-import pytest
 from torch import Tensor
 
 import aelfast
 from benchmarks import gpu_rivals, stock
 from benchmarks.harness import Contest, Work
-from benchmarks.inputs import Shape, forward_and_backward, tables, word_ids
+from benchmarks.inputs import Shape, cases, forward_and_backward, tables, word_ids
 
 CHINESE = {"words": 100_000, "width": 100}
-
-
-def cases(*rows: tuple[Shape, float]) -> pytest.MarkDecorator:
-    return pytest.mark.parametrize(("shape", "target"), [pytest.param(*row, id=str(row[0])) for row in rows])
 
 
 def _embedding(contest: Contest, shape: Shape, target: float, learned: bool) -> None:

@@ -9,11 +9,12 @@ import torch
 from aelfast.runs import Run
 from aelfast.runs.config import GuardConfig, StageConfig
 from aelfast.text.batches import Batch
-from aelfast.text.vocabulary import END
+from aelfast.text.vocabulary import END, UNK
 from aelfast.training import guard
 from aelfast.training.optimizer import Optimizer
 from aelfast.training.stages.ael import Ael
 from aelfast.training.stages.base import Totals
+from aelfast.training.stages.likelihood import drop_words
 from aelfast.training.steps import Stepper
 from tests.helpers import train_tiny
 from tests.training.support import changed, gradients, make_stage, records
@@ -117,6 +118,7 @@ def test_the_length_term_lengthens_replies(tmp_path):
         stepper.stage.discriminator.head[2].weight.data.zero_()
         stepper.optimizers["discriminator"].rate = 0.0
         stepper.stage.generator.projection.bias.data[END] = 1.2
+        stepper.stage.begin()
         return [stepper.step(step, 1.0).values["length"] for step in range(30)][-1]
 
     assert length_after(0.0) < 1
@@ -176,6 +178,20 @@ def test_the_language_models_loss_can_go_on_beside_the_dialogues(tmp_path):
     assert (on_text.pairs, on_dialogue.pairs) == (stage.corpus.text, stage.corpus.train)
     stepper.step(0, 1.0)
     assert stepper.optimizers["model"].state()["0.step"] == 1
+
+
+def test_dropped_query_words_leave_the_order_the_end_and_the_spellings(tmp_path):
+    codec = make_stage(tmp_path, "mixed", "mle").stage.corpus.codec
+    whole = codec.encode_queries(["do you like Zed, or do you like Zora?", "hi"] * 50)
+    torch.manual_seed(0)
+    cut = drop_words(whole, 0.3)
+    assert 0.7 < cut.lengths.sum() / whole.lengths.sum() < 0.9
+    for before, after, length in zip(whole.ids.tolist(), cut.ids.tolist(), cut.lengths.tolist(), strict=True):
+        remaining = iter(before)
+        assert all(word in remaining for word in after[:length])
+        assert after[length - 1] == END
+        assert not any(after[length:])
+    assert torch.equal((cut.ids == UNK).nonzero().T, torch.stack([cut.spellings.rows, cut.spellings.columns]))
 
 
 START = {"perplexity": 40.0, "dist_2": 0.1, "length": 10.0, "repetition": 0.01, "match": 0.07}
