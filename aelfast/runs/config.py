@@ -76,6 +76,8 @@ class PretrainingConfig(StageConfig):
 class MleConfig(StageConfig):
     # The weight of the encoder's and the decoder's losses as language models (Ramachandran et al. 2016).
     lm_weight: Amount = 0.0
+    # The chance that a word of a query is left out.
+    query_dropout: Share = 0.0
 
 
 @dataclass(frozen=True)

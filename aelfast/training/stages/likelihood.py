@@ -3,12 +3,14 @@
 from typing import cast
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from aelfast.models import Generator
 from aelfast.models.attention import AttentionSeq2Seq
-from aelfast.text.batches import Batch
+from aelfast.text.batches import Batch, Tokens
 from aelfast.text.pairs import PairSet
+from aelfast.text.vocabulary import END, PAD, UNK
 from aelfast.training.checkpoints import Scores
 from aelfast.training.cluster import Losses
 from aelfast.training.stages.base import Group, Phase, Stage, Totals
@@ -24,6 +26,15 @@ def _as_language_models(generator: Generator, batch: Batch, totals: Totals) -> T
     """The same for the forward encoder and the decoder alone. A query's first word is not predicted."""
     tokens = totals.query_tokens - totals.pairs + totals.reply_tokens
     return cast(AttentionSeq2Seq, generator).language_model_loss(batch)[0] / tokens
+
+
+def drop_words(queries: Tokens, share: float) -> Tokens:
+    """`queries` less a random `share` of their words. End words, open words and unknown words stay."""
+    ids, spellings = queries.ids, queries.spellings
+    kept = (ids != PAD) & ((torch.rand(ids.shape, device=ids.device) >= share) | (ids == END) | (ids == UNK))
+    if spellings is not None:
+        spellings = spellings._replace(columns=kept.cumsum(1)[spellings.rows, spellings.columns] - 1)
+    return Tokens(ids.where(kept, PAD).gather(1, (~kept).argsort(dim=1, stable=True)), kept.sum(1), spellings)
 
 
 class Likelihood(Stage):
@@ -57,6 +68,11 @@ class Mle(Likelihood):
             return super().phases(step)
         assert self.corpus.text is not None
         return [Phase(self.lm_loss, self.corpus.text, update=False), *super().phases(step)]
+
+    def loss(self, batch: Batch, totals: Totals) -> Losses:
+        if share := self.config.mle.query_dropout:
+            batch = Batch(drop_words(batch.query, share), batch.reply)
+        return super().loss(batch, totals)
 
     def lm_loss(self, batch: Batch, totals: Totals) -> Losses:
         nll = _as_language_models(self.generator, batch, totals)
