@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 import aelfast
 from aelfast import kernels
-from aelfast.kernels import chunked, reference
+from aelfast.kernels import chunked, packing, reference
 
-ROWS, WORDS, HIDDEN, WIDTH, STEPS = 37, 1003, 200, 300, 3
+ROWS, WORDS, HIDDEN, WIDTH, STEPS = 37, packing.FEWEST_WORDS + 3, 200, 300, 3
 # Relative errors. A few roundings stay several times below these, and a wrong kernel is far above.
 ALLOWED = {torch.float32: 1e-4, torch.bfloat16: 4e-2}
 PLAIN = "plain PyTorch"
@@ -26,7 +26,7 @@ class Problem(nn.Module):
         self.hidden = nn.Parameter(torch.randn(ROWS, HIDDEN))
         self.sequences = nn.Parameter(torch.randn(ROWS, STEPS, WIDTH))
         self.weight = nn.Parameter(torch.randn(WORDS, HIDDEN) * 2 / HIDDEN**0.5)
-        self.bias = nn.Parameter(torch.randn(WORDS))
+        self.bias = nn.Parameter(-1.4 * torch.arange(1.0, WORDS + 1).log())
         self.embedding, self.gru = nn.Embedding(WORDS, WIDTH), aelfast.nn.GRU(WIDTH, HIDDEN, batch_first=True)
         self.attention = aelfast.nn.AttentionGRU(WIDTH, HIDDEN, WIDTH, HIDDEN)
         self.decoder = aelfast.nn.AELDecoder(
@@ -84,6 +84,11 @@ def _decoder(p: Problem, plain: bool) -> Tensor:
     return p.decoder(p.sequences[:, 0], p.hidden, STEPS)
 
 
+def _packed(p: Problem, plain: bool) -> Tensor:
+    frozen = copy.deepcopy(p.decoder).requires_grad_(False)
+    return (frozen if plain else frozen.packed())(p.sequences[:, 0], p.hidden, STEPS)
+
+
 def _sweeps(hidden: Tensor, width: int = 0) -> str:
     if kernels.sweeps(hidden, width) is chunked:
         return PLAIN
@@ -111,6 +116,7 @@ CASES: dict[str, tuple[Case, Callable[[Tensor], str]]] = {
     "nn.GRU": (_gru, _scan),
     "nn.AttentionGRU": (_attention, lambda hidden: _scan(hidden, HIDDEN)),
     "nn.AELDecoder": (_decoder, _rollout),
+    "nn.PackedDecoder": (_packed, _rollout),
 }
 
 

@@ -52,7 +52,11 @@ def test_every_op_is_right_on_the_gpu():
         ("sweeps.topk", lambda result: result[1].div_(2, rounding_mode="floor"), ["linear_topk"]),
         ("sweeps.sample", lambda result: 1 / 0, ["linear_sample"]),
         ("recurrences.scan", lambda scan: scan.outputs[-1].zero_(), ["nn.GRU", "nn.AttentionGRU"]),
-        ("recurrences.rollout_backward", lambda gradients: gradients.state.neg_(), ["nn.AELDecoder"]),
+        (
+            "recurrences.rollout_backward",
+            lambda gradients: gradients.state.neg_(),
+            ["nn.AELDecoder", "nn.PackedDecoder"],
+        ),
     ],
 )
 def test_a_wrong_kernel_fails(capsys, monkeypatch, kernel, spoil, names):

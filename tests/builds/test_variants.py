@@ -23,10 +23,10 @@ SANITISED = [*SETS, "amx"] if SETS[-1:] == ["avx512_bf16"] else SETS
 
 def of_every_back_end():
     for path in sorted((remote.ROOT / "tests" / "ops").glob("test_*.py")):
-        if path.stem.endswith(("_accuracy", "_edge_cases")):
+        if path.stem.endswith(("_accuracy", "_edge_cases", "_packed")):
             for name, test in vars(import_module(f"tests.ops.{path.stem}")).items():
                 if name.startswith("test_") and "device" in inspect.signature(test).parameters:
-                    yield name, test
+                    yield f"{path.stem}_{name.removeprefix('test_')}", test
 
 
 # pytest finds them here, and gives them the `device` below.
