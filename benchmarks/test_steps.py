@@ -137,7 +137,7 @@ def test_step(
     # As trained weights do, these spread the logits, and end a greedy reply after some ten words.
     start.generator.projection.weight.data.normal_(0, 3 / SHAPE.hidden**0.5)
     start.generator.projection.weight.data[END] = 0
-    start.generator.projection.bias.data[END] = -2.7
+    start.generator.projection.bias.data[END] = -3.3
 
     # Every side repeats one batch and its noise, at a rate too small to change the work.
     rows = corpus.train.indices(0, getattr(config, stage).batch_size, 0)

@@ -41,6 +41,9 @@ def _embedding(contest: Contest, shape: Shape, target: float, learned: bool) -> 
     (Shape(23, 50_021, 131, 77), 1.2),
     (Shape(100, 260_000, 384, 256), 1.2),
     (Shape(256), 1.1),
+    (Shape(256, 50_257, 768, 768), 0.95),
+    (Shape(1024, 32_000, 768, 768), 0.95),
+    (Shape(8, 2000), 0.95),
 )
 def test_embedding(contest: Contest, shape: Shape, target: float) -> None:
     _embedding(contest, shape, target, learned=False)
@@ -55,7 +58,13 @@ def _our_loss(hidden: Tensor, weight: Tensor, bias: Tensor, target: Tensor) -> T
     return aelfast.linear_cross_entropy(hidden, weight, target, linear_bias=bias)
 
 
-@cases((Shape(1024), 1.8), (Shape(4096, **CHINESE), 1.8), (Shape(777, 30_011, 333), 0.95), (Shape(16), 0.95))
+@cases(
+    (Shape(1024), 1.8),
+    (Shape(4096, **CHINESE), 1.8),
+    (Shape(777, 30_011, 333), 0.95),
+    (Shape(1024, 32_000, 2048, 1), 0.95),
+    (Shape(16), 0.95),
+)
 def test_loss(contest: Contest, shape: Shape, target: float) -> None:
     hidden, weight, _, bias = tables(shape, contest.device, contest.dtype)
     inputs, words = [hidden, weight, bias], word_ids(shape.words, shape.rows).to(contest.device)

@@ -23,6 +23,7 @@ HAS_NATIVE, HAS_CUDA, HAS_TRITON = NATIVE_FAULT is None, CUDA_FAULT is None, TRI
 if HAS_NATIVE:
     from aelfast.kernels import native
 
+_CPU_HAS_BF16 = HAS_NATIVE and "avx512_bf16" in native.instruction_sets()
 _FUSED_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -59,6 +60,17 @@ def sweeps(hidden: Tensor, embedding_width: int = 0) -> Sweeps:
         if triton.supports(hidden.device, hidden.dtype, hidden.shape[1], embedding_width):  # type: ignore[attr-defined]
             return cast(Sweeps, triton)
     return chunked
+
+
+def keeps_probabilities(hidden: Tensor, weight: Tensor, embedding: Tensor) -> bool:
+    """Whether an expected embedding with gradients is better left to the plain formula.
+
+    At a language model's widths nearly all the time is in the matmuls, and forming the logits again would add a
+    quarter to it. So the probabilities are kept, for as long as they take no more room than the tables.
+    """
+    widths, device = weight.shape[1] + embedding.shape[1], hidden.device.type
+    at_peak = device == "cuda" or (device == "cpu" and hidden.dtype == torch.bfloat16 and _CPU_HAS_BF16)
+    return at_peak and widths > 1024 and 2 * hidden.shape[0] <= widths
 
 
 def takes_scan(device: torch.device, dtype: torch.dtype, hidden: int, attention_width: int = 0) -> bool:

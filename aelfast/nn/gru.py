@@ -28,7 +28,7 @@ class GRU(nn.RNNBase):
 
     def forward(self, input: Tensor | PackedSequence, hx: Tensor | None = None) -> tuple[Any, Tensor]:
         packed = isinstance(input, PackedSequence)
-        data = _checks.leading("input", input.data if packed else input)
+        data = _checks.leading("input", input.data if isinstance(input, PackedSequence) else input)
         if data.dim() not in ((2,) if packed else (2, 3)) or data.shape[-1] != self.input_size:
             raise _checks.ArgumentError(
                 f"input must have 2 or 3 dimensions, the last of input_size={self.input_size}, not {tuple(data.shape)}"

@@ -21,7 +21,7 @@ def gradients(
     """Gradients of (hidden, weight, bias), from `grad` (N, k) on the log-probabilities of `ids` (N, k)."""
     if torch.is_grad_enabled():
         return through_formula(
-            lambda *tensors: reference.logits(*tensors, scale).log_softmax(1).gather(1, ids),
+            lambda h, w, b: reference.logits(h, w, b, scale).log_softmax(1).gather(1, ids),
             (hidden, weight, bias),
             needs,
             grad.to(hidden.dtype),

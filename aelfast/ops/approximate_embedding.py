@@ -24,7 +24,11 @@ def approximate_embedding(
     Takes hidden (..., H), weight (V, H), embedding (V, D) and bias (V,). Returns (..., D).
     """
     rows, tables = checked_tables(hidden, weight, embedding, bias, temperature)
-    expected = soft_embed(rows, *tables)[0]
+    learning = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (rows, *tables[:3]))
+    if learning and kernels.keeps_probabilities(rows, tables.weight, tables.embedding):
+        expected = reference.approximate_embedding(rows, *tables)
+    else:
+        expected = soft_embed(rows, *tables)[0]
     # A copy, since the backward pass reads `expected` and the caller may write to the result.
     return expected.to(rows.dtype, copy=True).reshape(*hidden.shape[:-1], embedding.shape[1])
 

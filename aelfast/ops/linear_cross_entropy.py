@@ -1,6 +1,7 @@
 """The vocabulary loss, without the rows × V tensor of logits."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -101,10 +102,10 @@ def _cross_entropy(
 
 def _empty_results(*args: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     *inputs, _, row_weight, _, summed, needs = args
-    gradients = (
+    d_hidden, d_weight, d_bias = (
         row_weight.new_empty(like.shape if need else 0) for like, need in zip(inputs, needs, strict=True)
     )
-    return row_weight.new_empty(() if summed else row_weight.shape), *gradients
+    return row_weight.new_empty(() if summed else row_weight.shape), d_hidden, d_weight, d_bias
 
 
 def _scaled(gradient: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -126,7 +127,7 @@ def _backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, .
     elif torch.is_grad_enabled():
         upstream = (row_weight * grad).to(inputs[0].dtype)
         gradients = through_formula(
-            lambda *tensors: reference.cross_entropy(*tensors, target, ctx.smoothing), inputs, needs, upstream
+            partial(reference.cross_entropy, target=target, smoothing=ctx.smoothing), inputs, needs, upstream
         )
     elif all(ready or not need for ready, need in zip(ctx.ready, needs, strict=True)):
         parts = zip((d_hidden, d_weight, d_bias), inputs, needs, strict=True)

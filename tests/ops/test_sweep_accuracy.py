@@ -72,6 +72,20 @@ def test_the_papers_vocabulary(default_device, dtype):
         )
 
 
+@pytest.mark.parametrize("rows", [3, 600])
+def test_a_language_models_widths(default_device, rows):
+    hidden, weight, _, bias = inputs = problem(
+        rows, 400, 576, 576, dtype=torch.bfloat16, device=default_device
+    )
+    target = torch.randint(400, (rows,), device=default_device)
+    check_against_formula(aelfast.approximate_embedding, reference.approximate_embedding, inputs)
+    check_against_formula(
+        lambda h, w, b: aelfast.linear_cross_entropy(h, w, target, linear_bias=b),
+        lambda *x: F.cross_entropy(F.linear(*x), target),
+        [hidden, weight, bias],
+    )
+
+
 def test_blocks_of_rows_add_up(monkeypatch):
     monkeypatch.setattr(chunked, "BLOCK_LOGITS", 1)
     monkeypatch.setattr("aelfast.kernels.native.sweeps._PARTIAL_SUMS", 200)
