@@ -1,6 +1,7 @@
 """The rivals that only a GPU has: CUDA graphs, padded tables, SDPA, and other libraries' fused losses."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -50,12 +51,11 @@ def on_padded_tables(
 
 
 def _liger(chunk: int, hidden: Tensor, weight: Tensor, bias: Tensor, target: Tensor) -> Tensor:
-    from liger_kernel.ops.fused_linear_cross_entropy import LigerFusedLinearCrossEntropyFunction
+    from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy
 
     # Its chunks hold `budget` times as many logits as `hidden` has numbers: 2 rows of 1,024 by default.
     budget = -(-chunk * len(weight) // hidden.numel())
-    defaults = None, -100, 0.0, 0.0, "mean", None, False, None, False, False, False, None, None
-    return LigerFusedLinearCrossEntropyFunction.apply(hidden, weight, target, bias, *defaults, budget)[0]
+    return liger_fused_linear_cross_entropy(hidden, weight, target, bias, chunk_mem_const=budget)
 
 
 def _fla(chunk: int, hidden: Tensor, weight: Tensor, bias: Tensor, target: Tensor) -> Tensor:
@@ -89,18 +89,14 @@ def losses(
     }
 
 
-def graphed(work: Work) -> Work | None:
-    """`work` as a CUDA graph, or None if it waits for the GPU, which no graph can."""
+def graphed(work: Work) -> Work:
+    """`work` as a CUDA graph. A trial first raises if it waits for the GPU, which would spoil a capture."""
     stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     try:
         torch.cuda.set_sync_debug_mode("error")
         with torch.cuda.stream(stream):
             work()
-    except RuntimeError as error:
-        if "synchronizing" not in str(error):
-            raise
-        return None
     finally:
         torch.cuda.set_sync_debug_mode("default")
         stream.synchronize()
@@ -111,7 +107,7 @@ def graphed(work: Work) -> Work | None:
 
 
 class Field(NamedTuple):
-    ours: Work  # As a graph, if the rivals were offered one and it could take one too.
+    ours: Work  # As a graph too, if it can be one.
     rivals: dict[str, Work]
     notes: dict[str, Any]  # For the benchmark's record.
 
@@ -120,17 +116,23 @@ def enter(
     ours: Work, rivals: Mapping[str, Work], more: Mapping[str, Work], seconds: Callable[[Work], float]
 ) -> Field:
     """Add `more` to the rivals, and graphs of the fastest. One that cannot run is noted, not fatal."""
-    field, failures = {**rivals, **more}, {}
+    field, failures = dict(rivals), {}
     times = {name: seconds(work) for name, work in rivals.items()}
-    for name, work in more.items():
+
+    @contextmanager
+    def noting(name: str) -> Iterator[None]:
         try:
-            times[name] = seconds(work)
+            yield
         except Exception as error:
             failures[name] = repr(error)[:300]
-            del field[name]
+
+    for name, work in more.items():
+        with noting(name):
+            times[name], field[name] = seconds(work), work
     for name in sorted(times, key=lambda name: times[name])[:MOST_GRAPHS]:
-        if replay := graphed(field[name]):
-            field[name + GRAPHED] = replay
-    notes = {"failed_rivals": failures, "speedup_without_graphs": min(times.values()) / seconds(ours)}
-    replay = graphed(ours)
-    return Field(replay or ours, field, notes | {"ours_graphed": replay is not None})
+        with noting(name + GRAPHED):
+            field[name + GRAPHED] = graphed(field[name])
+    without_graphs = min(times.values()) / seconds(ours)
+    with noting("ours" + GRAPHED):
+        ours = graphed(ours)
+    return Field(ours, field, {"could_not_run": failures, "speedup_without_graphs": without_graphs})

@@ -128,7 +128,9 @@ def build(deadline: float) -> Result:
 def tests(deadline: float) -> Result:
     # Most of the time goes on Triton's compiler. The full-size tests take several GB each.
     workers = ["-n", str(min(8, os.cpu_count() or 1))] if find_spec("xdist") else []
-    return run_tests("tests", ["tests", *workers], deadline, OMP_NUM_THREADS="2")
+    return run_tests(
+        "tests", ["tests", "--continue-on-collection-errors", *workers], deadline, OMP_NUM_THREADS="2"
+    )
 
 
 def sanitizer(deadline: float) -> Result:
@@ -204,6 +206,8 @@ def main() -> None:
     if unknown := [name for name in args.parts if name not in known]:
         parser.error(f"no such part: {unknown[0]}")
     machine = describe_machine()
+    # A shell's background jobs ignore SIGINT, and the commands would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     for folder in (WORK, args.out):
         folder.mkdir(parents=True, exist_ok=True)
     kept = WORK / "gpu-check.json"

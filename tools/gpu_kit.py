@@ -34,7 +34,7 @@ def download(folder: Path) -> None:
 
 
 def compress(corpus: Path, folder: Path) -> None:
-    folder.mkdir()
+    folder.mkdir(parents=True)
     name = corpus.name.removesuffix(".gz") + ".gz"
     opener = open if name == corpus.name else gzip.open
     with corpus.open("rb") as source, opener(folder / name, "wb") as target:
@@ -47,13 +47,12 @@ def main() -> None:
     corpus = parser.parse_args().corpus
     if corpus and not corpus.is_file():
         sys.exit(f"gpu-kit: {corpus} is not a file")
-    with tempfile.TemporaryDirectory() as folder:
-        download(Path(folder, "wheels"))
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary, "kit")
+        download(folder / "wheels")
         if corpus:
-            compress(corpus, Path(folder, "corpus"))
-        total = checkout_bytes() + sum(
-            path.stat().st_size for path in Path(folder).rglob("*") if path.is_file()
-        )
+            compress(corpus, folder / "corpus")
+        total = checkout_bytes() + sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
         if total > LIMIT:
             sys.exit(f"gpu-kit: {total / 2**20:.1f} MiB in all is over {LIMIT >> 20}; use a smaller corpus")
         shutil.rmtree(KIT, ignore_errors=True)

@@ -35,7 +35,8 @@ AELFAST_DEVICE char* shared_memory() {
 template <class T>
 AELFAST_DEVICE void mma(float (&sums)[4], uint4 a, unsigned b0, unsigned b1) {
 #define AELFAST_MMA(shape, type)                                            \
-  asm volatile("mma.sync.aligned." shape ".row.col.f32." type "." type ".f32 " \
+  asm volatile("mma.sync.aligned." shape ".row.col.f32." type "." type      \
+               ".f32 "                                                      \
                "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"      \
                : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) \
                : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1))

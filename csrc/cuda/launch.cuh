@@ -19,12 +19,10 @@ struct Queue {
   int device, processors, shared_bytes;
   cudaStream_t stream;
 
-  explicit Queue(const Arguments& arguments)
-      : device(arguments.size("device")), stream(arguments.address("stream")) {
+  explicit Queue(const Arguments& arguments) : device(arguments.size("device")), stream(arguments.address("stream")) {
     check(cudaSetDevice(device), "cudaSetDevice");
     check(cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, device), "reading the device");
-    check(cudaDeviceGetAttribute(&shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
-          "reading the device");
+    check(cudaDeviceGetAttribute(&shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device), "reading the device");
   }
 
   // Always the device's limit, so that a call on another thread cannot lower it.

@@ -20,8 +20,7 @@ struct Shape {
   static constexpr int kChunk = kChunkBytes / sizeof(T);
   int tiles, chunks;
 
-  AELFAST_INLINE Shape(int rows, int columns)
-      : tiles(ceil_div(rows, kTileRows)), chunks(ceil_div(columns, kChunk)) {}
+  AELFAST_INLINE Shape(int rows, int columns) : tiles(ceil_div(rows, kTileRows)), chunks(ceil_div(columns, kChunk)) {}
   // The elements from one vector to the next in shared memory. Both avoid bank conflicts.
   AELFAST_INLINE int input_stride() const { return (chunks | 1) * kChunk; }
   AELFAST_INLINE int output_stride() const { return tiles * kTileRows + 4; }
@@ -45,8 +44,8 @@ __global__ void pack_kernel(const Packing<T> p) {
   const int slot = threadIdx.x % 4, owner = threadIdx.x / 4 % kLanes, half = threadIdx.x / (4 * kLanes);
   const int row = tile * kTileRows + owner / 4 + slot % 2 * 8;
   const int first = chunk * shape.kChunk + (owner % 4 * 4 + half * 2 + slot / 2) * kPerWord;
-  T* word = reinterpret_cast<T*>(p.packed + (blockIdx.y * shape.chunks + chunk) * kFragmentQuads) +
-            threadIdx.x * kPerWord;
+  T* word =
+      reinterpret_cast<T*>(p.packed + (blockIdx.y * shape.chunks + chunk) * kFragmentQuads) + threadIdx.x * kPerWord;
   for (int i = 0; i < kPerWord; ++i) {
     const bool inside = row < p.rows && first + i < p.columns;
     word[i] = inside ? p.source[(section * p.rows + row) * p.row_stride + (first + i) * p.column_stride] : T(0.0f);

@@ -25,14 +25,13 @@ struct Sweep {
   int blocks, block_rows, record_size;
 
   explicit Sweep(const Arguments& a)
-      : batch(a.size("batch")), words(a.size("words")), scale_bits(a["scale_bits"]),
-        weight(a.address("weight")), embedding(a.address("embedding")), biases(a.address("biases")),
-        running(a.address("running")), records(a.address("records")), noisy(a.address("noisy")),
-        expected(a.address("expected")), top(a.address("top")), lse(a.address("lse")),
-        grad_outputs(a.address("grad_outputs")),
-        weight_stride(a["weight_stride"]), embedding_stride(a["embedding_stride"]),
-        steps(a.size("steps")), hidden(a.size("hidden")), width(a.size("width")),
-        blocks(a.size("sweep_blocks")), block_rows(a.size("sweep_rows")), record_size(a.size("record_size")) {}
+      : batch(a.size("batch")), words(a.size("words")), scale_bits(a["scale_bits"]), weight(a.address("weight")),
+        embedding(a.address("embedding")), biases(a.address("biases")), running(a.address("running")),
+        records(a.address("records")), noisy(a.address("noisy")), expected(a.address("expected")),
+        top(a.address("top")), lse(a.address("lse")), grad_outputs(a.address("grad_outputs")),
+        weight_stride(a["weight_stride"]), embedding_stride(a["embedding_stride"]), steps(a.size("steps")),
+        hidden(a.size("hidden")), width(a.size("width")), blocks(a.size("sweep_blocks")),
+        block_rows(a.size("sweep_rows")), record_size(a.size("record_size")) {}
 };
 
 inline Node sweep_node(const Arguments& a) {
@@ -75,7 +74,8 @@ AELFAST_DEVICE void stage_vectors(T* vectors, int stride, const T* source, int c
   for (int column = threadIdx.x; column < stride; column += kProductThreads) {
     T values[kVectors];
 #pragma unroll
-    for (int v = 0; v < kVectors; ++v) values[v] = rows >> v & 1 && column < columns ? source[v * columns + column] : T(0.0f);
+    for (int v = 0; v < kVectors; ++v)
+      values[v] = rows >> v & 1 && column < columns ? source[v * columns + column] : T(0.0f);
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) vectors[v * stride + column] = values[v];
   }

@@ -17,7 +17,8 @@ struct Backward {
 // Takes the gates' gradients at step + 1 back through the cell's weights, to this step's output and state.
 // Step -1 stands for the first input and the first state. One more block lists the running rows.
 template <class T>
-__global__ void __launch_bounds__(kProductThreads) feedback_kernel(const Backward<T>* __restrict__ arguments, int step) {
+__global__ void __launch_bounds__(kProductThreads)
+    feedback_kernel(const Backward<T>* __restrict__ arguments, int step) {
   const Backward<T> p = *arguments;
   const int B = p.sweep.batch, H = p.sweep.hidden, D = p.sweep.width, job = blockIdx.y;
   const Shape<T> to_input(D, 3 * H), to_state(H, 3 * H);
@@ -49,15 +50,18 @@ __global__ void __launch_bounds__(kProductThreads) feedback_kernel(const Backwar
   if (!writes) return;
 
 #pragma unroll
-  for (int w = 0; w < kProductWarps; ++w) sum += products[w * kPartFloats + member * kPartStride + threadIdx.x % kTileRows];
-  if (gives_input) (step < 0 ? p.grad_first_input[sequence * D + column] : p.sweep.grad_outputs[row * D + column]) = T(sum);
+  for (int w = 0; w < kProductWarps; ++w)
+    sum += products[w * kPartFloats + member * kPartStride + threadIdx.x % kTileRows];
+  if (gives_input)
+    (step < 0 ? p.grad_first_input[sequence * D + column] : p.sweep.grad_outputs[row * D + column]) = T(sum);
   else if (step < 0) p.grad_state[sequence * H + column] = T(sum);
   else p.carried[sequence * H + column] = sum;
 }
 
 // Sums a row's records into its state's gradient, and takes that back through the gates.
 template <class T>
-__global__ void __launch_bounds__(kMergeThreads) merge_backward_kernel(const Backward<T>* __restrict__ arguments, int step) {
+__global__ void __launch_bounds__(kMergeThreads)
+    merge_backward_kernel(const Backward<T>* __restrict__ arguments, int step) {
   const Backward<T> p = *arguments;
   const Sweep<T>& sweep = p.sweep;
   const int count = sweep.running[0];
@@ -97,18 +101,26 @@ void run(const Arguments& a) {
   const Queue queue(a);
   const Sweep<T> sweep(a);
   const int B = sweep.batch, H = sweep.hidden, D = sweep.width;
-  const Backward<T> arguments{
-      sweep,
-      pack<T>(queue, {a.address("weight_ih"), 1, D, 1, D, 3 * H, a.address("packed_ih")}),
-      pack<T>(queue, {a.address("weight_hh"), 1, H, 1, H, 3 * H, a.address("packed_hh")}),
-      a.address("state"), a.address("states"), a.address("gates"), a.address("grad"), a.address("lengths"),
-      a.address("grad_projected"), a.address("grad_recurrent"), a.address("grad_first_input"), a.address("grad_state"),
-      a.address("carried")};
+  const Backward<T> arguments{sweep,
+                              pack<T>(queue, {a.address("weight_ih"), 1, D, 1, D, 3 * H, a.address("packed_ih")}),
+                              pack<T>(queue, {a.address("weight_hh"), 1, H, 1, H, 3 * H, a.address("packed_hh")}),
+                              a.address("state"),
+                              a.address("states"),
+                              a.address("gates"),
+                              a.address("grad"),
+                              a.address("lengths"),
+                              a.address("grad_projected"),
+                              a.address("grad_recurrent"),
+                              a.address("grad_first_input"),
+                              a.address("grad_state"),
+                              a.address("carried")};
 
   const Shape<T> to_input(D, 3 * H), to_state(H, 3 * H);
   const int staged = kVectors * to_input.input_stride() * sizeof(T), jobs = to_input.tiles + to_state.tiles + 1;
-  const Node feedback = make_node(queue, feedback_kernel<T>, ceil_div(B, kVectors), jobs, kProductThreads, kPartsBytes + staged);
-  const Node merge = make_node(queue, merge_backward_kernel<T>, B, ceil_div(H, kMergeColumns), kMergeThreads, kMergeBytes);
+  const Node feedback =
+      make_node(queue, feedback_kernel<T>, ceil_div(B, kVectors), jobs, kProductThreads, kPartsBytes + staged);
+  const Node merge =
+      make_node(queue, merge_backward_kernel<T>, B, ceil_div(H, kMergeColumns), kMergeThreads, kMergeBytes);
   const Node words = sweep_node(a);
   std::vector<Node> nodes;
   for (int step = sweep.steps - 1; step >= 0; --step) append_step(nodes, {feedback, words, merge}, step);

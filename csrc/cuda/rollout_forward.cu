@@ -11,6 +11,7 @@ struct Forward {
   const T *bias_ih, *bias_hh, *first_input, *state, *noise;
   T *outputs, *states, *gates;
   float* offset;
+  float* unrounded;  // (B, H): the state, so that its rounding does not add up over the steps
   int64_t* lengths;
   int64_t end_id;
   bool straight_through;
@@ -32,7 +33,8 @@ __global__ void __launch_bounds__(kProductThreads) cell_kernel(const Forward<T>*
 
   const bool takes_input = warp() % 6 < 3;
   const Shape<T> own = takes_input ? of_input : of_state;
-  const Share<T, 5> share(takes_input ? p.packed_ih : p.packed_hh, warp() % 3 * own.tiles + tile, own.chunks, warp() / 6, 2);
+  const Share<T, 5> share(takes_input ? p.packed_ih : p.packed_hh, warp() % 3 * own.tiles + tile, own.chunks,
+                          warp() / 6, 2);
   float* products = reinterpret_cast<float*>(shared_memory());
   T* inputs = reinterpret_cast<T*>(shared_memory() + kPartsBytes);
   T* states = inputs + kVectors * of_input.input_stride();
@@ -45,9 +47,10 @@ __global__ void __launch_bounds__(kProductThreads) cell_kernel(const Forward<T>*
   const bool writes = rows >> member & 1 && unit < H;
   Triple<T> bias_ih{}, bias_hh{};
   T noise{};
+  float before = 0.0f;
   if (writes) {
     bias_ih = load_triple(p.bias_ih + unit, H), bias_hh = load_triple(p.bias_hh + unit, H);
-    noise = p.noise[row * H + unit];
+    noise = p.noise[row * H + unit], before = p.unrounded[(first + member) * H + unit];
   }
   __syncthreads();
   share.multiply(takes_input ? inputs : states, own.input_stride(), products);
@@ -56,10 +59,10 @@ __global__ void __launch_bounds__(kProductThreads) cell_kernel(const Forward<T>*
 
   const float* parts = products + member * kPartStride + threadIdx.x % kTileRows;
   const auto total = [&](int w, T bias) { return parts[w * kPartFloats] + parts[(w + 6) * kPartFloats] + float(bias); };
-  const Gates<float> gates = gru_gates<Math<T>, float>(
-      {total(0, bias_ih.reset), total(1, bias_ih.update), total(2, bias_ih.candidate)},
-      {total(3, bias_hh.reset), total(4, bias_hh.update), total(5, bias_hh.candidate)});
-  const float after = gru_state(gates, float(states[member * of_state.input_stride() + unit]));
+  const Gates<float> gates =
+      gru_gates<Math<T>, float>({total(0, bias_ih.reset), total(1, bias_ih.update), total(2, bias_ih.candidate)},
+                                {total(3, bias_hh.reset), total(4, bias_hh.update), total(5, bias_hh.candidate)});
+  const float after = p.unrounded[(first + member) * H + unit] = gru_state(gates, before);
   p.states[row * H + unit] = T(after);
   p.sweep.noisy[row * H + unit] = T(after + float(noise));
   store(p.gates + row * 4 * H + unit, H, gates);
@@ -111,17 +114,27 @@ void run(const Arguments& a) {
   const Queue queue(a);
   const Sweep<T> sweep(a);
   const int B = sweep.batch, H = sweep.hidden, D = sweep.width;
-  const Forward<T> arguments{
-      sweep,
-      pack<T>(queue, {a.address("weight_ih"), D, 1, 3, H, D, a.address("packed_ih")}),
-      pack<T>(queue, {a.address("weight_hh"), H, 1, 3, H, H, a.address("packed_hh")}),
-      a.address("bias_ih"), a.address("bias_hh"), a.address("first_input"), a.address("state"), a.address("noise"),
-      a.address("outputs"), a.address("states"), a.address("gates"), a.address("offset"), a.address("lengths"),
-      a["end_id"], a["straight_through"] != 0};
+  const Forward<T> arguments{sweep,
+                             pack<T>(queue, {a.address("weight_ih"), D, 1, 3, H, D, a.address("packed_ih")}),
+                             pack<T>(queue, {a.address("weight_hh"), H, 1, 3, H, H, a.address("packed_hh")}),
+                             a.address("bias_ih"),
+                             a.address("bias_hh"),
+                             a.address("first_input"),
+                             a.address("state"),
+                             a.address("noise"),
+                             a.address("outputs"),
+                             a.address("states"),
+                             a.address("gates"),
+                             a.address("offset"),
+                             a.address("unrounded"),
+                             a.address("lengths"),
+                             a["end_id"],
+                             a["straight_through"] != 0};
 
   const Shape<T> of_input(H, D), of_state(H, H);
   const int staged = kVectors * (of_input.input_stride() + of_state.input_stride()) * sizeof(T);
-  const Node cell = make_node(queue, cell_kernel<T>, ceil_div(B, kVectors), of_state.tiles + 1, kProductThreads, kPartsBytes + staged);
+  const Node cell = make_node(queue, cell_kernel<T>, ceil_div(B, kVectors), of_state.tiles + 1, kProductThreads,
+                              kPartsBytes + staged);
   const Node merge = make_node(queue, merge_kernel<T>, B, ceil_div(D, kMergeColumns), kMergeThreads, kMergeBytes);
   const Node words = sweep_node(a);
   std::vector<Node> nodes;

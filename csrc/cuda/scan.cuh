@@ -46,9 +46,8 @@ struct Memory {
   int positions, width;
 
   explicit Memory(const Arguments& a)
-      : keys(a.address("keys")), values(a.address("values")), score(a.address("score")),
-        lengths(a.address("lengths")), order(a.address("order")),
-        positions(a.size("positions")), width(a.size("attention_width")) {}
+      : keys(a.address("keys")), values(a.address("values")), score(a.address("score")), lengths(a.address("lengths")),
+        order(a.address("order")), positions(a.size("positions")), width(a.size("attention_width")) {}
 
   // A sequence's row here, counted in positions, and the positions that it uses.
   AELFAST_DEVICE int64_t start(int sequence) const { return order[sequence] * positions; }

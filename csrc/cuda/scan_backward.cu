@@ -127,7 +127,8 @@ __global__ void __launch_bounds__(kScanThreads, 1) scan_backward_kernel(const __
   for (int item = threadIdx.x; item < count * H; item += kScanThreads) {
     p.grad_state[int64_t{first} * H + item] = T(carried[item] + products[item / H * shape.output_stride() + item % H]);
   }
-  for (int item = threadIdx.x; item < count * A; item += kScanThreads) p.grad_score[int64_t{first} * A + item] = grad_score[item];
+  for (int item = threadIdx.x; item < count * A; item += kScanThreads)
+    p.grad_score[int64_t{first} * A + item] = grad_score[item];
 }
 
 // The keys' gradient has no part in the recurrence, so it is summed afterwards: a block to a sequence's position.
@@ -158,12 +159,23 @@ void run(const Arguments& a) {
   const int H = a.size("hidden"), A = memory.width, columns = 3 * H + A;
   const auto [sequences, layout] = arrange(queue, a, Shape<T>(H, columns), A ? H + columns : H, 0);
   const uint4* packed = pack<T>(queue, {a.address("weight"), 1, H, 1, H, columns, a.address("packed")});
-  const Backward<T> parameters{
-      sequences, layout, memory, H, packed,
-      a.address("previous"), a.address("gates"), a.address("grad_outputs"), a.address("grad_last"),
-      a.address("weights"), a.address("grad_weights"),
-      a.address("grad_projected"), a.address("grad_recurrent"), a.address("grad_state"), a.address("grad_keys"),
-      a.address("grad_score"), a.address("grad_energies")};
+  const Backward<T> parameters{sequences,
+                               layout,
+                               memory,
+                               H,
+                               packed,
+                               a.address("previous"),
+                               a.address("gates"),
+                               a.address("grad_outputs"),
+                               a.address("grad_last"),
+                               a.address("weights"),
+                               a.address("grad_weights"),
+                               a.address("grad_projected"),
+                               a.address("grad_recurrent"),
+                               a.address("grad_state"),
+                               a.address("grad_keys"),
+                               a.address("grad_score"),
+                               a.address("grad_energies")};
   queue.launch("the GRU's backward pass", A ? scan_backward_kernel<T, true> : scan_backward_kernel<T, false>,
                dim3(ceil_div(sequences.batch, sequences.group)), kScanThreads, layout.bytes, parameters);
   if (A == 0) return;

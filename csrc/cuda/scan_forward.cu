@@ -89,7 +89,9 @@ __global__ void __launch_bounds__(kScanThreads, 1) scan_forward_kernel(const __g
 
   for (int index = 0; index < length; ++index) {
     const Step step = p.sequences.at(index, length);
-    const auto load_input = [&](int item) { return load_triple(p.projected + (step.row + item / H) * 3 * H + item % H, H); };
+    const auto load_input = [&](int item) {
+      return load_triple(p.projected + (step.row + item / H) * 3 * H + item % H, H);
+    };
     int item = threadIdx.x;
     Triple<T> input{};
     if (item < step.active * H) input = load_input(item);  // It arrives during the product.
@@ -116,7 +118,8 @@ __global__ void __launch_bounds__(kScanThreads, 1) scan_forward_kernel(const __g
     }
     __syncthreads();
   }
-  for (int item = threadIdx.x; item < count * H; item += kScanThreads) p.last[int64_t{first} * H + item] = T(states[item]);
+  for (int item = threadIdx.x; item < count * H; item += kScanThreads)
+    p.last[int64_t{first} * H + item] = T(states[item]);
 }
 
 template <class T>
@@ -126,10 +129,19 @@ void run(const Arguments& a) {
   const int H = a.size("hidden"), rows = 3 * H + memory.width;
   const auto [sequences, layout] = arrange(queue, a, Shape<T>(rows, H), H, rows);
   const uint4* packed = pack<T>(queue, {a.address("weight"), H, 1, 1, rows, H, a.address("packed")});
-  const Forward<T> parameters{
-      sequences, layout, memory, H, packed,
-      a.address("projected"), a.address("state"), a.address("bias"),
-      a.address("outputs"), a.address("last"), a.address("previous"), a.address("gates"), a.address("weights")};
+  const Forward<T> parameters{sequences,
+                              layout,
+                              memory,
+                              H,
+                              packed,
+                              a.address("projected"),
+                              a.address("state"),
+                              a.address("bias"),
+                              a.address("outputs"),
+                              a.address("last"),
+                              a.address("previous"),
+                              a.address("gates"),
+                              a.address("weights")};
   queue.launch("the GRU's forward pass", memory.width ? scan_forward_kernel<T, true> : scan_forward_kernel<T, false>,
                dim3(ceil_div(sequences.batch, sequences.group)), kScanThreads, layout.bytes, parameters);
 }
@@ -141,7 +153,8 @@ void scan_forward(const Arguments& arguments) {
 }
 
 int64_t packed_bytes(int sections, int rows, int columns, int element_bytes) {
-  return int64_t{sections} * ceil_div(rows, kTileRows) * ceil_div(columns * element_bytes, kChunkBytes) * kFragmentBytes;
+  return int64_t{sections} * ceil_div(rows, kTileRows) * ceil_div(columns * element_bytes, kChunkBytes) *
+         kFragmentBytes;
 }
 
 }  // namespace aelfast

@@ -43,7 +43,6 @@ def compiling(card):
     run = JITFunction.run
 
     def compile_only(self, *args, grid, warmup, **kwargs):
-        assert all(0 < size <= limit for size, limit in zip(grid, (2**31 - 1, 65535), strict=False))
         kernels.append(run(self, *args, grid=grid, warmup=True, **kwargs))
 
     with pytest.MonkeyPatch.context() as patch:

@@ -11,13 +11,18 @@ import sys
 import traceback
 from functools import cache
 
-from tests.gpu import interpreter  # noqa: F401
-
-# isort: split
 import torch
 
-from aelfast import kernels
-from aelfast.kernels.gpu import launch
+from tests.gpu import interpreter  # noqa: F401
+
+BUILD = os.environ["AELFAST_EMULATE"]
+if BUILD != "triton":  # Before the package can load the real module.
+    spec = importlib.util.spec_from_file_location("aelfast._cuda", BUILD)
+    sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[spec.name])
+
+from aelfast import kernels  # noqa: E402
+from aelfast.kernels.gpu import launch  # noqa: E402
 
 CARD = launch.Card((9, 0), 3, 227 * 1024)  # An H100 with few processors, so that small shapes fill it.
 WHOLE_GRID = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int, ctypes.c_int)
@@ -31,7 +36,7 @@ class Function(ctypes.Structure):
 
 @cache
 def runtime():
-    return ctypes.CDLL(os.environ["AELFAST_EMULATE"])
+    return ctypes.CDLL(BUILD)
 
 
 @cache
@@ -40,7 +45,7 @@ def interpreted(kernel, constants, options):
         try:
             slots = torch.frombuffer((ctypes.c_int64 * 13).from_address(arguments), dtype=torch.int64)
             kernel[(blocks,)](slots, step, *constants, **dict(options))
-        except Exception:  # ctypes would swallow it.
+        except BaseException:  # ctypes would swallow it.
             traceback.print_exc()
             os._exit(1)
 
@@ -61,11 +66,8 @@ def install():
     launch.card = lambda device: CARD
     kernels._native = lambda device, dtype: False
     kernels._cuda = lambda device, dtype: kernels._fusing(dtype)
-    kernels.HAS_CUDA = os.environ["AELFAST_EMULATE"] != "triton"
+    kernels.HAS_CUDA = BUILD != "triton"
     if kernels.HAS_CUDA:
-        spec = importlib.util.spec_from_file_location("aelfast._cuda", os.environ["AELFAST_EMULATE"])
-        sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(sys.modules[spec.name])
         from aelfast.kernels.gpu import extension, recurrences
 
         extension.queue, launch.load_kernel = queue, load_kernel

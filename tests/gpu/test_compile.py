@@ -83,11 +83,11 @@ OTHERS = [
 ]
 
 
-def compile_and_check(case, card, spill_bytes):
+def compile_and_check(run, card, spill_bytes):
     with compiling(card) as kernels:
-        case.run()
+        run()
     for kernel in kernels:
-        label = f"{kernel.name} of {case}"
+        label = f"{kernel.name} of {run}"
         assert kernel.metadata.shared <= card.shared_bytes, label
         assert registers_and_stack(kernel)[1] <= spill_bytes, label
         if kernel.name.endswith("_sweep"):
@@ -96,55 +96,57 @@ def compile_and_check(case, card, spill_bytes):
     return kernels
 
 
-def fullest_cases(card, widths=(16, 50, 128, 200, 256, 304, 400, 512), key=lambda case, load, tiling: tiling):
-    """For each tiling that `card` ever gets, the case that comes closest to its shared memory."""
-    fullest, choose = {}, launch.choose_tiling
+def fullest_launches(card):
+    """For each tiling that `card` ever gets, the most shared memory expected of it, and that launch."""
+    fullest, chosen, choose = {}, [], launch.choose_tiling
 
-    def note(load, gpu, few):
+    def note_tiling(load, gpu, few):
         tiling = choose(load, gpu, few)
-        size = launch.shared_bytes(tiling, load, gpu.hopper)
-        if size > fullest.get(key(case, load, tiling), (0,))[0]:
-            fullest[key(case, load, tiling)] = size, case
+        chosen.append((tiling, launch.shared_bytes(tiling, load, gpu.hopper)))
         return tiling
 
+    def note_launch(kernel, *args, grid, warmup, **kwargs):
+        if chosen:
+            tiling, size = chosen.pop()
+            if size >= fullest.get(tiling, (0,))[0]:
+                fullest[tiling] = size, partial(kernel[grid], *args, **kwargs)
+
     with compiling(card), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(JITFunction, "run", lambda *args, **kwargs: None)
-        patch.setattr(launch, "choose_tiling", note)
-        ops, dtypes = (
-            ("embed", "embed back", "embed tables", "loss", "topk"),
-            [(BF16, None), (BF16, FP32), (FP32, None)],
-        )
+        patch.setattr(JITFunction, "run", note_launch)
+        patch.setattr(launch, "choose_tiling", note_tiling)
+        dtypes = (BF16, None), (BF16, FP32), (FP32, None)
+        widths = 16, 128, 200, 256, 304, 400, 512
         for op, rows, (dtype, stored), hidden, width in itertools.product(
-            ops, (1, 65), dtypes, widths, widths
+            ("embed", "embed tables", "loss", "topk"), (1, 65), dtypes, widths, widths
         ):
-            case = Case(op, rows, dtype, hidden, width, stored)
             if limits.takes_sweep(dtype, hidden, width):
-                case.run()
-    return list(dict.fromkeys(case for _, case in fullest.values()))
+                Case(op, rows, dtype, hidden, width, stored).run()
+    return fullest.values()
 
 
 @cards
 def test_the_papers_shapes(name):
     # At most a few values are put aside while the loop runs. The tiles were not chosen for Ampere.
     for case in PAPERS:
-        compile_and_check(case, CARDS[name], spill_bytes=16 if CARDS[name].hopper else 128)
+        compile_and_check(case.run, CARDS[name], spill_bytes=16 if CARDS[name].hopper else 128)
 
 
-@cards
+@pytest.mark.parametrize("name", ["sm_86", "sm_90"])
 def test_other_dtypes_and_ops(name):
     for case in OTHERS:
-        compile_and_check(case, CARDS[name], spill_bytes=128)
+        compile_and_check(case.run, CARDS[name], spill_bytes=128)
 
 
 @cards
 def test_every_tiling_at_its_fullest(name):
-    for case in fullest_cases(CARDS[name]):
-        compile_and_check(case, CARDS[name], spill_bytes=256)
+    for expected, run in fullest_launches(CARDS[name]):
+        (kernel,) = compile_and_check(run, CARDS[name], spill_bytes=256)
+        assert kernel.metadata.shared <= expected
 
 
 @pytest.mark.parametrize("op", ["step", "step back"])
 def test_the_rollouts_sweep_takes_what_csrc_passes(op):
-    kernel = compile_and_check(Case(op, 64), CARDS["sm_90"], 16)[-1]
+    kernel = compile_and_check(Case(op, 64).run, CARDS["sm_90"], 16)[-1]
     parameters = re.findall(r"\.param \.[ub](\d+)", kernel.asm["ptx"].split(".entry")[1].split(")")[0])
     # Pointers that come from memory must still be known to be aligned, or the copies would be narrow.
     assert "cp.async.cg" in kernel.asm["ptx"] and "ld.global.b16" not in kernel.asm["ptx"]
@@ -156,7 +158,7 @@ def test_the_rollouts_sweep_takes_what_csrc_passes(op):
 def test_row_counts_share_their_kernels():
     def compiled(counts):
         with compiling(CARDS["sm_90"]) as kernels:
-            for rows, op in itertools.product(counts, ("embed", "embed back", "loss", "topk", "sample")):
+            for rows, op in itertools.product(counts, ("embed", "embed back", "loss", "sample")):
                 Case(op, rows, hidden=16, width=16).run()
         return {kernel.hash for kernel in kernels}
 

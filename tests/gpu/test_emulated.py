@@ -64,7 +64,7 @@ def build_for_host(plain, sanitizer, folder):
 @pytest.fixture(scope="module")
 def runs(request, tmp_path_factory):
     """The selected runs, started together so that they share the cores."""
-    items = [item for item in request.session.items if "runs" in item.fixturenames]
+    items = [item for item in request.session.items if item.path == request.path]
     wanted = {item.callspec.params["name"] for item in items}
     plain = build_plain(tmp_path_factory.mktemp("host")) if wanted & set(SANITIZERS) else []
 

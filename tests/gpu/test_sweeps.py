@@ -166,7 +166,7 @@ def test_all_words_but_one_banned(device, dtype, ban):
     soft, soft_grad, loss, loss_grad, top_probs, top, log_probs, sampled = all_results(
         hidden, weight, embedding, bias, target
     )
-    assert error(soft, embedding[target].double()) < 1e-6
+    assert soft.equal(embedding[target])
     assert top[:, 0].equal(target) and sampled.equal(target)
     assert not any(zero.any() for zero in (soft_grad, loss, loss_grad, top_probs[:, 0], log_probs))
     assert (top.sort().values.diff() > 0).all() and top.max() < 300 and (top_probs[:, 1:] < -1e29).all()

@@ -79,8 +79,10 @@ def merge_expected(
 ):
     row, columns = place()
     peak, mass, sums, word = join_softmax(records, row, rows, splits, columns, D)
-    mean = sums / mass
     likeliest = load_word(embedding, word, stride, columns, D, hidden.dtype.element_ty)
+    # A float32 product drops two bits, but a word with all the mass must give exactly its embedding.
+    gap = tl.abs(sums - likeliest) - tl.abs(likeliest) * 2**-21
+    mean = tl.where(tl.where(mass == 1, gap, 1.0) <= 0, likeliest, sums / mass)
     tl.store(expected + row * D + columns, mean, mask=columns < D)
     tl.store(offset + row * D + columns, mean - likeliest, mask=columns < D)
     if tl.program_id(1) == 0:

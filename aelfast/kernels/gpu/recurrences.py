@@ -83,6 +83,7 @@ def rollout(
         state,
         first_input=first_input.contiguous(),
         state=state.contiguous(),
+        unrounded=state.to(torch.float32, memory_format=torch.contiguous_format, copy=True),
         noise=noise.contiguous(),
         packed_ih=packing_space(state, 3, hidden, width),
         packed_hh=packing_space(state, 3, hidden, hidden),

@@ -131,7 +131,8 @@ void run_block(int threads) {
 }
 
 // Every lane's six words, once all have offered theirs.
-const unsigned (*exchange(unsigned a, unsigned b = 0, unsigned c = 0, unsigned d = 0, unsigned e = 0, unsigned f = 0))[6] {
+const unsigned (*exchange(unsigned a, unsigned b = 0, unsigned c = 0, unsigned d = 0, unsigned e = 0,
+                          unsigned f = 0))[6] {
   auto* offers = block.offers[current->collectives++ % 2];
   unsigned* own = offers[threadIdx.x % kLanes];
   own[0] = a, own[1] = b, own[2] = c, own[3] = d, own[4] = e, own[5] = f;
@@ -141,7 +142,9 @@ const unsigned (*exchange(unsigned a, unsigned b = 0, unsigned c = 0, unsigned d
 
 float word_product(Operands operands, unsigned a, unsigned b) {
   if (operands == kTf32) return __uint_as_float(a & 0xffffe000) * __uint_as_float(b & 0xffffe000);
-  const auto widen = [&](uint16_t v) { return operands == kFloat16 ? float(bit_cast<__half>(v)) : float(bit_cast<__nv_bfloat16>(v)); };
+  const auto widen = [&](uint16_t v) {
+    return operands == kFloat16 ? float(bit_cast<__half>(v)) : float(bit_cast<__nv_bfloat16>(v));
+  };
   return widen(a) * widen(b) + widen(a >> 16) * widen(b >> 16);
 }
 
@@ -195,7 +198,8 @@ void run_grid(const cudaLaunchConfig_t& config, const std::function<void()>& bod
     }
   }
   // Each block's shared memory is its own allocation, of exactly the size asked for, and starts as NaNs.
-  std::vector<std::vector<char>> shared(config.gridDim.x * config.gridDim.y, std::vector<char>(config.dynamicSmemBytes, -1));
+  std::vector<std::vector<char>> shared(config.gridDim.x * config.gridDim.y,
+                                        std::vector<char>(config.dynamicSmemBytes, -1));
   release(&launched);
   for (unsigned y = 0; y < config.gridDim.y; ++y) {
     for (unsigned x = 0; x < config.gridDim.x; ++x) {

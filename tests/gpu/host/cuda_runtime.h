@@ -81,7 +81,10 @@ using host::shared_memory;
 inline unsigned opaque(unsigned value) { return value; }
 template <class T>
 void mma(float (&sums)[4], uint4 a, unsigned b0, unsigned b1) {
-  host::mma(sizeof(T) == 4 ? host::kTf32 : std::is_same_v<T, __half> ? host::kFloat16 : host::kBFloat16, sums, a, b0, b1);
+  host::mma(sizeof(T) == 4              ? host::kTf32
+            : std::is_same_v<T, __half> ? host::kFloat16
+                                        : host::kBFloat16,
+            sums, a, b0, b1);
 }
 }  // namespace aelfast
 

@@ -98,8 +98,9 @@ cudaError_t cudaGetFuncBySymbol(CUfunc_st** function, const void* kernel) {
   return cudaSuccess;
 }
 cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** address, unsigned, unsigned long long, void*) {
-  *address = std::map<std::string, void*>{{"cuLaunchKernel", reinterpret_cast<void*>(cuLaunchKernel)},
-                                          {"cuGraphAddKernelNode", reinterpret_cast<void*>(cuGraphAddKernelNode)}}[name];
+  *address =
+      std::map<std::string, void*>{{"cuLaunchKernel", reinterpret_cast<void*>(cuLaunchKernel)},
+                                   {"cuGraphAddKernelNode", reinterpret_cast<void*>(cuGraphAddKernelNode)}}[name];
   return cudaSuccess;
 }
 cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus* status) {
