@@ -8,7 +8,7 @@ SOURCES := pyproject.toml setup.py $(wildcard csrc/*.* csrc/*/*.*)
 # A second time, this finds the run finished and only answers.
 demo: .venv/installed
 	$(BIN)/aelfast train gan-ael demo --out $(DEMO) $(ARGS)
-	@printf '%s\n' 'Hello' 'How are you?' 'Are you a robot?' 'What is AI?' 'Tell me a joke' > $(DEMO).queries
+	@printf '%s\n' 'Hello' 'How are you?' 'Are you a robot?' 'What is AI?' 'What is a computer?' > $(DEMO).queries
 	@$(BIN)/aelfast generate $(DEMO) $(DEMO).queries > $(DEMO).replies
 	@echo; sed 's/^/> /' $(DEMO).queries | paste -d '\n' - $(DEMO).replies; echo
 	@rm $(DEMO).queries $(DEMO).replies
@@ -19,7 +19,7 @@ test: .venv/installed-dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile \
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses logical --maxprocesses 4 --dist loadfile \
 	    -p no:benchmark $(ARGS)
 
 bench: .venv/installed-dev
