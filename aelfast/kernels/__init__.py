@@ -65,8 +65,8 @@ def sweeps(hidden: Tensor, embedding_width: int = 0) -> Sweeps:
 def keeps_probabilities(hidden: Tensor, weight: Tensor, embedding: Tensor) -> bool:
     """Whether an expected embedding with gradients is better left to the plain formula.
 
-    At a language model's widths nearly all the time is in the matmuls, and forming the logits again would add a
-    quarter to it. So the probabilities are kept, for as long as they take no more room than the tables.
+    At a language model's widths nearly all the time is in the matmuls, and forming the logits again would add
+    a quarter to it. So the probabilities are kept, for as long as they take no more room than the tables.
     """
     widths, device = weight.shape[1] + embedding.shape[1], hidden.device.type
     at_peak = device == "cuda" or (device == "cpu" and hidden.dtype == torch.bfloat16 and _CPU_HAS_BF16)

@@ -45,7 +45,7 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
 def _blocks(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, scale: float
 ) -> Iterator[tuple[slice, Tensor]]:
-    """Rows and their wide logits. Wide tables get more rows, or reading them would cost more than the matmul."""
+    """Rows and their wide logits. Wide tables get more rows, lest reading them outweigh the matmul."""
     weight = _factor(weight, hidden.dtype)
     size = max(BLOCK_LOGITS // len(weight), hidden.shape[1] // 4, 1)
     for start in range(0, len(hidden), size):

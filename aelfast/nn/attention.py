@@ -57,7 +57,7 @@ class AttentionGRU(nn.Module):
     def forward(
         self, inputs: Tensor, state: Tensor, memory: Memory, lengths: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """States (B, T, H) and contexts (B, T, M), zero past `lengths`, from inputs (B, T, I) and state (B, H)."""
+        """States (B, T, H) and contexts (B, T, M), zero past `lengths`, from inputs (B, T, I)."""
         inputs = _checks.leading("inputs", inputs)
         _checks.expect("inputs", inputs, (None, None, self.input_size), "state", state)
         batch, steps, _ = inputs.shape

@@ -154,7 +154,7 @@ class PackedDecoder(_Decoder):
         weight, embedding, bias = source._tables()
         if any(table is not None and table.requires_grad for table in (weight, embedding, bias)):
             raise _checks.ArgumentError(
-                "packed tables get no gradients: call requires_grad_(False) on the projection and the embedding first"
+                "packed tables get no gradients: call requires_grad_(False) on projection and embedding"
             )
         weight, embedding = _checks.autocast(weight), _checks.autocast(embedding)
         self.widths = weight.shape[1], embedding.shape[1]

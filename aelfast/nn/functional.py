@@ -41,7 +41,7 @@ def gru_layer(
 
 
 def gru(packed: PackedSequence, state: Tensor, cell: nn.GRUCell) -> tuple[PackedSequence, Tensor]:
-    """Teacher-force `cell` from `state` (B, H). Returns every step's state, and each sequence's last (B, H)."""
+    """Teacher-force `cell` from `state` (B, H). Returns every step's state, and the last ones (B, H)."""
     data = _checks.leading("packed", packed.data)
     _checks.expect("packed", data, (None, cell.input_size), "state", state)
     state = _checks.operand("state", state, (int(packed.batch_sizes[0]), cell.hidden_size), "packed", data)

@@ -31,7 +31,7 @@ class GRU(nn.RNNBase):
         data = _checks.leading("input", input.data if isinstance(input, PackedSequence) else input)
         if data.dim() not in ((2,) if packed else (2, 3)) or data.shape[-1] != self.input_size:
             raise _checks.ArgumentError(
-                f"input must have 2 or 3 dimensions, the last of input_size={self.input_size}, not {tuple(data.shape)}"
+                f"input needs 2 or 3 dimensions and input_size={self.input_size}, not {tuple(data.shape)}"
             )
         swap = self.batch_first and data.dim() == 3
         steps = input.batch_sizes.shape[0] if isinstance(input, PackedSequence) else data.shape[int(swap)]

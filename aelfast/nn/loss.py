@@ -73,4 +73,5 @@ class LinearCrossEntropyLoss(nn.Module):
         )
 
     def extra_repr(self) -> str:
-        return f"reduction={self.reduction}, ignore_index={self.ignore_index}, label_smoothing={self.label_smoothing}"
+        names = "reduction", "ignore_index", "label_smoothing"
+        return ", ".join(f"{name}={getattr(self, name)}" for name in names)

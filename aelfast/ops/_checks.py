@@ -9,7 +9,7 @@ _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 class ArgumentError(ValueError, RuntimeError):
-    """Bad arguments to an op. torch raises either of the two bases, so code that catches one keeps working."""
+    """Bad arguments to an op. torch raises either of the two bases, so code that catches one still works."""
 
 
 def _autocasting(tensor: Tensor) -> bool:

@@ -28,7 +28,7 @@ def scan(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Outputs (N, H), last states (B, H) and attention weights (N, S): see `Recurrences.scan`.
 
-    The caller has checked shapes and dtypes. `sizes` may be the number of steps, if all sequences run them all.
+    The caller has checked shapes and dtypes. `sizes` may be a number of steps that all sequences run.
     """
     batch, width = state.shape
     if bias is None:

@@ -56,7 +56,8 @@ AELFAST_INLINE TileSource left_tile(const Left& a, Index row, Index rows, Index 
   if (a.depth_step == 1) {
     for (Index r = 0; r < kSide; ++r) staging[r] = r < rows ? load_part<Vec>(from + r * a.row_step, 4 * depth) : Vec{};
   } else {
-    for (Index i = 0; i < kSide; ++i) staging[i] = i < depth ? load_part<Vec>(from + i * a.depth_step, 4 * rows) : Vec{};
+    for (Index i = 0; i < kSide; ++i)
+      staging[i] = i < depth ? load_part<Vec>(from + i * a.depth_step, 4 * rows) : Vec{};
     transpose(staging);
   }
   return {(const float*)staging, 64};

@@ -13,9 +13,7 @@ using Index = int64_t;
 
 enum class DType { f32, bf16, f16, eight_bytes };
 
-AELFAST_INLINE Index size_of(DType dtype) {
-  return dtype == DType::f32 ? 4 : dtype == DType::eight_bytes ? 8 : 2;
-}
+AELFAST_INLINE Index size_of(DType dtype) { return dtype == DType::f32 ? 4 : dtype == DType::eight_bytes ? 8 : 2; }
 
 // Rows of adjacent elements. A vector is one row, or one column if it has an entry per row of something else.
 struct Matrix {

@@ -35,8 +35,8 @@ class Kept {
 };
 
 template <class E>
-void cross_entropy(int threads, Matrix hidden, Projection projection, Matrix target, Matrix row_weight,
-                   float smoothing, Matrix loss, Matrix lse, Gradients to) {
+void cross_entropy(int threads, Matrix hidden, Projection projection, Matrix target, Matrix row_weight, float smoothing,
+                   Matrix loss, Matrix lse, Gradients to) {
   // Ignored rows cost nothing. Their results start as zeros.
   const Buffer<Index> counted(hidden.rows);
   Index rows = 0;
@@ -115,7 +115,8 @@ void cross_entropy(int threads, Matrix hidden, Projection projection, Matrix tar
             d.set(w, row, Row(masses, w).part(row, kLanes).get(0) * factor.v[v] - less.v[v]);
           });
           for (Index row = 0; row < d.rows; ++row)
-            if (tile.has(wanted[first + row])) d.at(wanted[first + row] - tile.words.first, row) = at_target[first + row];
+            if (tile.has(wanted[first + row]))
+              d.at(wanted[first + row] - tile.words.first, row) = at_target[first + row];
           if (tile.next.count) ahead.want(kept.masses(tile.index + 1, group));
           if (to.hidden) ahead.want(tile.coming(projection.weight, group, logits.groups()));
           gradients.add(part, tile, group, d, ahead);

@@ -10,7 +10,9 @@ namespace {
 struct Entry {
   uint32_t bits;
 
-  static AELFAST_INLINE Entry of(Index word, float value) { return {(load<uint32_t>(&value) & ~0xffu) | uint32_t(word)}; }
+  static AELFAST_INLINE Entry of(Index word, float value) {
+    return {(load<uint32_t>(&value) & ~0xffu) | uint32_t(word)};
+  }
   AELFAST_INLINE Index word() const { return bits & 0xff; }
   AELFAST_INLINE float value() const { return load<float>(&bits); }
 };

@@ -11,8 +11,8 @@ namespace {
 
 template <class E>
 constexpr Kernels kKernels = {
-    soft_embed<E>, soft_embed_backward<E>, cross_entropy<E>,    topk<E>,   sample<E>, scan<E>,
-    scan_backward<E>, rollout<E>,          rollout_backward<E>, linear<E>, scaled,
+    soft_embed<E>, soft_embed_backward<E>, cross_entropy<E>, topk<E>, sample<E>, scan<E>, scan_backward<E>,
+    rollout<E>,    rollout_backward<E>,    linear<E>,        scaled,
 };
 
 }  // namespace

@@ -7,7 +7,8 @@ namespace aelfast {
 namespace {
 
 template <class E>
-void linear(int threads, Matrix input, bool input_flipped, Matrix weight, bool weight_flipped, Matrix bias, Matrix out) {
+void linear(int threads, Matrix input, bool input_flipped, Matrix weight, bool weight_flipped, Matrix bias,
+            Matrix out) {
   constexpr Index kRows = 192, kDepth = 160, kPanels = 640 / kPanel;  // A block: its operands stay in L2.
   const Index depth = input_flipped ? input.rows : input.cols;
   const Panels<E> packed(threads, weight, weight_flipped ? Sum::down : Sum::across);
@@ -24,9 +25,11 @@ void linear(int threads, Matrix input, bool input_flipped, Matrix weight, bool w
     for (Index step = 0; step < steps; ++step) {
       const Range words = share(packed.depth, step, steps);
       const Index first = words.first * E::kPack, count = smaller(words.count * E::kPack, depth - first);
-      const Left left = input_flipped ? pack_down<E>(input.slice(first, count).columns(rows.first, rows.count),
-                                                     scratch(part), padded(kRows)).transposed()
-                                      : as_left<E>(input.slice(rows.first, rows.count).columns(first, count), scratch(part));
+      const Left left =
+          input_flipped
+              ? pack_down<E>(input.slice(first, count).columns(rows.first, rows.count), scratch(part), padded(kRows))
+                    .transposed()
+              : as_left<E>(input.slice(rows.first, rows.count).columns(first, count), scratch(part));
       matmul<E>(rows.count, left, packed, words, panels, into(product, step > 0), ahead);
     }
     const Index first = panels.first * kPanel, count = smaller(panels.count * kPanel, out.cols - first);
@@ -42,7 +45,8 @@ void linear(int threads, Matrix input, bool input_flipped, Matrix weight, bool w
   };
 
   parallel(threads, parts, [&](Index part) {
-    const Range rows = share(out.rows, part % row_parts, row_parts), panels = share(packed.count, part / row_parts, col_parts);
+    const Range rows = share(out.rows, part % row_parts, row_parts),
+                panels = share(packed.count, part / row_parts, col_parts);
     const Index blocks = chunks(rows.count, kRows);
     for (Index b = 0; b < blocks; ++b) {
       const Range some = share(rows.count, b, blocks, 6);

@@ -92,11 +92,70 @@ __attribute__((noinline)) void panel(Index rows, Left a, const Right& b, Product
     if (rows) panel<E, Rows == 6 ? 4 : Rows / 2, Vectors>(rows, a, b, c, ahead, pace);
 }
 
+#ifdef __AVX512F__
+// Words k to k + 3 of 16 rows, of which `depth` exist, as a vector for each word.
+AELFAST_INLINE void load_transposed(const float* from, Index step, Index depth, Vec (&words)[4]) {
+  Vec rows[4];
+#pragma GCC unroll 4
+  for (int i = 0; i < 4; ++i) {
+    const auto quarter = [&](int q) { return load_part<__m128>(from + (i + 4 * q) * step, 4 * depth); };
+    rows[i] = _mm512_insertf32x4(_mm512_broadcast_f32x4(quarter(0)), quarter(1), 1);
+    rows[i] = _mm512_insertf32x4(_mm512_insertf32x4(rows[i], quarter(2), 2), quarter(3), 3);
+  }
+  const Vec a = _mm512_unpacklo_ps(rows[0], rows[1]), b = _mm512_unpacklo_ps(rows[2], rows[3]);
+  const Vec c = _mm512_unpackhi_ps(rows[0], rows[1]), d = _mm512_unpackhi_ps(rows[2], rows[3]);
+  words[0] = _mm512_shuffle_ps(a, b, 0x44), words[1] = _mm512_shuffle_ps(a, b, 0xee);
+  words[2] = _mm512_shuffle_ps(c, d, 0x44), words[3] = _mm512_shuffle_ps(c, d, 0xee);
+}
+
+// With a beam's few columns most lanes would idle, so rows of `a` take the lanes, 32 at a time. Each element is
+// still summed in the same order, and so has the same bits.
+template <class E, int Cols>
+AELFAST_FLAT void few_columns(Index rows, const Left a, const Right b, const Product c, Ahead& ahead) {
+  if constexpr (Cols > 1)
+    if (b.cols < Cols) return few_columns<E, Cols - 1>(rows, a, b, c, ahead);
+  for (Index first = 0; first < rows; first += 2 * kLanes) {
+    const Index pace = smaller(256, chunks(ahead.pending(), (rows - first) / (2 * kLanes) * b.depth));
+    Vec total[2][Cols] = {};
+    const auto add_words = [&](Index k, Index depth) {
+      Vec words[2][4];
+      load_transposed(a.data + first * a.row_step + k, a.row_step, depth, words[0]);
+      load_transposed(a.data + (first + kLanes) * a.row_step + k, a.row_step, depth, words[1]);
+      const Index wanted = ahead.take(4 * pace);
+      for (Index i = 0; wanted && i < 4 * pace; i += 64) fetch(wanted + i);
+#pragma GCC unroll 4
+      for (int i = 0; i < 4; ++i) {
+#pragma GCC unroll 16
+        for (int j = 0; j < 2 * Cols; ++j)
+          if (i < depth)
+            total[j % 2][j / 2] = E::dot(total[j % 2][j / 2], b.data + (k + i) * b.stride + j / 2, words[j % 2][i]);
+      }
+    };
+    Index k = 0;
+    for (; k + 4 <= b.depth; k += 4) add_words(k, 4);
+    if (k < b.depth) add_words(k, b.depth - k);
+#pragma GCC unroll 2
+    for (int half = 0; half < 2; ++half) {
+      Vec block[kLanes] = {};
+#pragma GCC unroll 8
+      for (int col = 0; col < Cols; ++col) block[col] = total[half][col];
+      transpose(block);
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i) c.put(first + half * kLanes + i, 0, block[i]);
+    }
+  }
+}
+#endif
+
 // c (rows, b.cols) = a @ b, for a `b` of at most kPanel lanes. An element's bits depend on its own row and column
 // alone. What is pending in `ahead` is spread over this and the following matmuls, `calls` in all.
 template <class E>
 void matmul(Index rows, const Left& a, const Right& b, const Product& c, Ahead& ahead, Index calls = 1) {
-  const Index vectors = chunks(b.cols, kLanes), steps = larger(1, chunks(rows, vectors == 1 ? 12 : 8) * b.depth * calls);
+#ifdef __AVX512F__
+  if (b.cols <= 5 && a.depth_step == 1 && rows % (2 * kLanes) == 0) return few_columns<E, 5>(rows, a, b, c, ahead);
+#endif
+  const Index vectors = chunks(b.cols, kLanes),
+              steps = larger(1, chunks(rows, vectors == 1 ? 12 : 8) * b.depth * calls);
   const Index pace = smaller(rows < 6 || vectors < 3 ? 128 : 64, chunks(ahead.pending(), steps));
   if (vectors == 1) return panel<E, 12, 1>(rows, a, b, c, ahead, pace);
   if constexpr (kRegisters == 16) {

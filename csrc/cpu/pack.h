@@ -78,8 +78,7 @@ constexpr Index left_size(Index rows, Index cols) {
 // `m` as a left operand that is summed along its rows: in place if it can be, else in `scratch` of left_size.
 template <class E>
 Left as_left(const Matrix& m, float* scratch) {
-  if (m.dtype == E::kDType && !m.picked && m.cols % E::kPack == 0 && m.stride % E::kPack == 0 &&
-      (Index)m.data % 4 == 0)
+  if (m.dtype == E::kDType && !m.picked && m.cols % E::kPack == 0 && m.stride % E::kPack == 0 && (Index)m.data % 4 == 0)
     return {(const float*)m.data, m.stride / E::kPack, 1};
   pack_along<E>(m, scratch, padded(depth_of<E>(m.cols)));
   return {scratch, padded(depth_of<E>(m.cols)), 1};
@@ -135,7 +134,9 @@ class Panels {
  public:
   Panels(int threads, const Matrix& m, Sum sum)
       : depth(depth_of<E>(sum == Sum::down ? m.rows : m.cols)),
-        cols(!m ? 0 : sum == Sum::down ? m.cols : m.rows),
+        cols(!m                 ? 0
+             : sum == Sum::down ? m.cols
+                                : m.rows),
         count(chunks(cols, kPanel)),
         buffer_(depth * kPanel, count) {
     const Index parts = depth * cols < 1 << 14 ? 1 : threads;

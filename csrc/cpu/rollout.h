@@ -23,8 +23,12 @@ class Running {
   // Their rows of a (B, ·) matrix, and of a (T × B, ·) matrix at this step or the one before.
   Matrix of(const Matrix& m) const { return m.pick(rows_(), count); }
   Matrix now(const Matrix& m) const { return of(m.slice(step_ * batch_, batch_)); }
-  Matrix before(const Matrix& m, const Matrix& first) const { return of(step_ ? m.slice((step_ - 1) * batch_, batch_) : first); }
-  Soft soft(const Trace& trace) const { return {now(trace.expected), now(trace.offset), now(trace.top), now(trace.lse)}; }
+  Matrix before(const Matrix& m, const Matrix& first) const {
+    return of(step_ ? m.slice((step_ - 1) * batch_, batch_) : first);
+  }
+  Soft soft(const Trace& trace) const {
+    return {now(trace.expected), now(trace.offset), now(trace.top), now(trace.lse)};
+  }
 
   // Calls work(part, some of them) on all threads, at most kGroup rows at a time.
   template <class F>

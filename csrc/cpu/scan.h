@@ -74,7 +74,8 @@ void scan(int threads, Matrix projected, Matrix sizes, Matrix state, Matrix weig
             from_input = Row(inputs(part), 0);
             copy(from_state.part(3 * width, query), Row(gates, r).part(4 * width, query));
             Attending(attention, band + r * bands.count)
-                .forward(from_state.part(3 * width, query), &at(to.weights).template at<float>(r), to.weights.cols, from_input);
+                .forward(from_state.part(3 * width, query), &at(to.weights).template at<float>(r), to.weights.cols,
+                         from_input);
           }
           cell_forward(from_input, from_state, Row(now, r), Row(gates, r));
           copy(Row(now, r), Row(outputs, r));
@@ -93,7 +94,8 @@ void scan_backward(int threads, Scan saved, Matrix sizes, Matrix weight, bool re
   const Panels<E> packed(threads, weight, Sum::down);
   const Floats d_states(bands.rows, width, bands.parts), d_inputs(1, 3 * width, bands.parts);
   const Floats d_recurrents(bands.rows, weight.rows, bands.parts);
-  const Buffer<float> scratch(left_size<E>(bands.rows, weight.rows), bands.parts), gains(saved.weights.cols, bands.parts);
+  const Buffer<float> scratch(left_size<E>(bands.rows, weight.rows), bands.parts),
+      gains(saved.weights.cols, bands.parts);
 
   parallel(threads, bands.parts, [&](Index part) {
     const Matrix d_state = d_states(part), d_recurrent = d_recurrents(part);
@@ -110,8 +112,8 @@ void scan_backward(int threads, Scan saved, Matrix sizes, Matrix weight, bool re
           if (const Index sequence = band + r * bands.count; attention.keys)
             Attending(attention, sequence)
                 .backward(Row(gates, r).part(4 * width, query), &at(saved.weights).template at<float>(r),
-                          &at(upstream.weights).template at<float>(r), d_input, Row(d_recurrent, r).part(3 * width, query),
-                          to.keys, Row(to.score, sequence), gains(part));
+                          &at(upstream.weights).template at<float>(r), d_input,
+                          Row(d_recurrent, r).part(3 * width, query), to.keys, Row(to.score, sequence), gains(part));
         }
         copy(d_recurrent, at(to.recurrent));
         matmul<E>(d_recurrent.slice(0, grad.rows), packed, into(d_state, true), scratch(part));

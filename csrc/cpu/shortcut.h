@@ -92,7 +92,8 @@ class PackedForward {
   }
 
   // Also fills in the record's remainders.
-  float share_of_budget(const Matrix& hidden, const Soft& soft, const Record& record, const Splitter<E>& splitter) const {
+  float share_of_budget(const Matrix& hidden, const Soft& soft, const Record& record,
+                        const Splitter<E>& splitter) const {
     const float weight_energy = Row(digest_.energy, vocabulary_.tiles).get(0)[0], scale = tables_.projection.scale;
     const Row centre(digest_.centre, 0);
     double errors[2] = {}, sizes[2] = {};  // Squared, of the expected embeddings and of their Jacobians.
@@ -111,7 +112,8 @@ class PackedForward {
       // The Jacobian is E[w e^T] - E[w] E[e]^T, so each of the three sums' errors enters it.
       const float of_embedding = squared_norm(sketch.part(kProbes, kProbes));
       const float at_top = splitter.top(row) * splitter.top(row) * weight_energy;
-      const float jacobian = squared_norm(sketch.part(2 * kProbes, kProbes)) + of_weight * off_centre + of_embedding * at_top;
+      const float jacobian =
+          squared_norm(sketch.part(2 * kProbes, kProbes)) + of_weight * off_centre + of_embedding * at_top;
       record.remainders[row] = {tilt, jacobian};
       if (const float lse = soft.lse.at<float>(row); lse != lse) continue;
       errors[0] += of_embedding, sizes[0] += squared_norm(expected);
@@ -144,7 +146,8 @@ class PackedBackward {
         scratch_(left_size<E>(kGroup, larger(embedding_means_.cols, tables.embedding.cols)), threads) {}
 
   // `d_hidden` is float32 with padded rows.
-  void operator()(const Matrix& hidden, const Soft& soft, const Matrix& grad, const Matrix& d_hidden, const Matrix& bytes) const {
+  void operator()(const Matrix& hidden, const Soft& soft, const Matrix& grad, const Matrix& d_hidden,
+                  const Matrix& bytes) const {
     const auto of = [](const Matrix& m, Range rows) { return m.slice(rows.first, rows.count); };
     const auto dense = [&](Range rows) {
       if (rows.count)
@@ -165,9 +168,11 @@ class PackedBackward {
 
  private:
   // Returns whether the error is within budget for the gradient as it turned out.
-  bool replay(const Matrix& hidden, const Soft& soft, const Matrix& grad, const Matrix& d_hidden, const Record& record) const {
+  bool replay(const Matrix& hidden, const Soft& soft, const Matrix& grad, const Matrix& d_hidden,
+              const Record& record) const {
     const float scale = tables_.projection.scale;
-    embed_backward<E>(vocabulary_, hidden, tables_, soft, grad, {d_hidden, {}, {}}, {}, Replayer<E>(tables_, record, grad));
+    embed_backward<E>(vocabulary_, hidden, tables_, soft, grad, {d_hidden, {}, {}}, {},
+                      Replayer<E>(tables_, record, grad));
     for_row_shares(vocabulary_.threads, record.rows, [&](Index part, Range rows) {
       const Matrix gains = gains_().slice(rows.first, rows.count);
       matmul<E>(grad.slice(rows.first, rows.count), embedding_means_, into(gains), scratch_(part));

@@ -240,7 +240,7 @@ void for_pairs(const Row& a, const Row& b, F work) {
   };
   if (a.dtype == DType::f32 && b.dtype == DType::f32) return run(DType::f32, DType::f32);
   if (a.dtype == DType::f32 && b.dtype == DType::bf16) return run(DType::f32, DType::bf16);
-  a.dtype == DType::bf16 && b.dtype == DType::f32 ? run(DType::bf16, DType::f32) : run(a.dtype, b.dtype);
+  a.dtype == DType::bf16&& b.dtype == DType::f32 ? run(DType::bf16, DType::f32) : run(a.dtype, b.dtype);
 }
 
 // In these three the second row sets the size.

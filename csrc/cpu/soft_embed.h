@@ -26,7 +26,8 @@ struct NoShortcut {
 
 // At most kBlock rows.
 template <class E, class S>
-void embed_block(const Vocabulary& vocabulary, const Matrix& hidden, const Tables& tables, const Soft& soft, const S& shortcut) {
+void embed_block(const Vocabulary& vocabulary, const Matrix& hidden, const Tables& tables, const Soft& soft,
+                 const S& shortcut) {
   const Matrix& embedding = tables.embedding;
   const Logits<E> logits(vocabulary, vocabulary.parts, hidden, tables.projection);
   const Softmax softmax(vocabulary.parts, hidden.rows);
@@ -57,7 +58,8 @@ void embed_block(const Vocabulary& vocabulary, const Matrix& hidden, const Table
   });
 
   for_rows(vocabulary.threads, hidden.rows, [&](Index row) {
-    const Peak peak = softmax.merged(row, [&](Index part, Index word, float factor) { demote(part, row, word, factor); });
+    const Peak peak =
+        softmax.merged(row, [&](Index part, Index word, float factor) { demote(part, row, word, factor); });
     const Row sum = others.sum(0, row), best(embedding, peak.top);
     others.write(row, sum);
     const float unit = 1 / (1 + peak.rest);
@@ -131,7 +133,8 @@ void embed_backward(const Vocabulary& vocabulary, const Matrix& hidden, const Ta
 template <class E>
 void soft_embed_backward(int threads, Matrix hidden, Tables tables, Soft soft, Matrix grad, Gradients to,
                          Matrix d_embedding) {
-  embed_backward<E>(Vocabulary(threads, tables.embedding.rows), hidden, tables, soft, grad, to, d_embedding, NoShortcut{});
+  embed_backward<E>(Vocabulary(threads, tables.embedding.rows), hidden, tables, soft, grad, to, d_embedding,
+                    NoShortcut{});
 }
 
 }  // namespace

@@ -50,7 +50,8 @@ struct Record {
 template <class E>
 class Splitter {
  public:
-  Splitter(const Vocabulary& vocabulary, const Tables& tables, const Digest& digest, const Record& record, float threshold)
+  Splitter(const Vocabulary& vocabulary, const Tables& tables, const Digest& digest, const Record& record,
+           float threshold)
       : vocabulary_(vocabulary),
         embedding_(tables.embedding),
         digest_(digest),
@@ -119,7 +120,8 @@ class Splitter {
     if ((mine.fetching = 2 * head.words.size() > kTile)) ahead.want(tile.coming(embedding_, 0, 1));
     sketches_.add(part, tile, 0, scores, ahead);
     for (Index row = 0, next = 0; row < scores.rows; next += shares[row++].entries)
-      if (shares[row].entries) add_rows(entries + next, shares[row].entries, embedding, (float*)others.sum(part, row).data);
+      if (shares[row].entries)
+        add_rows(entries + next, shares[row].entries, embedding, (float*)others.sum(part, row).data);
     return true;
   }
 
@@ -161,9 +163,12 @@ class Splitter {
   };
 
   // A float's bits are nearly linear in its logarithm. The estimate of the error covers the difference.
-  static AELFAST_INLINE Vec rough_log(Vec value) { return __builtin_convertvector((Mask)value, Vec) * (0x1p-23f / kLog2E); }
+  static AELFAST_INLINE Vec rough_log(Vec value) {
+    return __builtin_convertvector((Mask)value, Vec) * (0x1p-23f / kLog2E);
+  }
 
-  static void survey(const Scores scores, const float* limits, float energy, WordSet* heavy, float* mean_log, float* energies) {
+  static void survey(const Scores scores, const float* limits, float energy, WordSet* heavy, float* mean_log,
+                     float* energies) {
     for (Index row = 0; row < scores.rows; row += kLanes) {
       const Vec limit = load(limits + row);
       Vec squares = {}, logs = {};
@@ -219,7 +224,8 @@ class Replayer {
     const Record::Head& head = record_.heads[tile.index];
     if (head.first_entry < 0) return false;
     Index coming[kTile], wanted = 0, fetched = 0;
-    if (tile.next.count) record_.heads[tile.next.first / kTile].words.each([&](Index w) { coming[wanted++] = tile.next.first + w; });
+    if (tile.next.count)
+      record_.heads[tile.next.first / kTile].words.each([&](Index w) { coming[wanted++] = tile.next.first + w; });
 
     const Matrix weight = tile.of(tables_.projection.weight), embedding = tile.of(tables_.embedding);
     const Entry* entries = record_.entries + head.first_entry;
@@ -231,7 +237,8 @@ class Replayer {
       const float unit = share.unit * tables_.projection.scale;
       Entry d_logits[kTile];
       for (Index e = 0; e < share.entries; ++e) {
-        const float gain = dot_pairs((const char*)grad_(row), embedding.data + 2 * entries[e].word() * embedding.stride, embedding.cols);
+        const float gain = dot_pairs((const char*)grad_(row), embedding.data + 2 * entries[e].word() * embedding.stride,
+                                     embedding.cols);
         d_logits[e] = Entry::of(entries[e].word(), entries[e].value() * unit * (gain - mean_gain[row]));
       }
       add_rows(d_logits, share.entries, weight, (float*)d_hidden.sum(part, row).data);

@@ -9,8 +9,8 @@
 namespace aelfast {
 namespace {
 
-constexpr Index kTile = 160;    // Words. A group's scores then fit in L1.
-constexpr Index kBlock = 256;   // Rows that share one pass over the tables.
+constexpr Index kTile = 160;   // Words. A group's scores then fit in L1.
+constexpr Index kBlock = 256;  // Rows that share one pass over the tables.
 constexpr Index kGroup = kPanel;
 
 // Cuts rows into blocks of about equal size, at most `most` and in whole groups.
@@ -149,7 +149,10 @@ struct Peak {
 class Softmax {
  public:
   Softmax(Index parts, Index rows)
-      : parts_(parts), top_(round_up(rows, kGroup), parts), peak_(round_up(rows, kGroup), parts), rest_(round_up(rows, kGroup), parts) {
+      : parts_(parts),
+        top_(round_up(rows, kGroup), parts),
+        peak_(round_up(rows, kGroup), parts),
+        rest_(round_up(rows, kGroup), parts) {
     for (Index part = 0; part < parts; ++part)
       for (Index row = 0; row < round_up(rows, kGroup); ++row)
         top_(part)[row] = -1, peak_(part)[row] = -kInfinity, rest_(part)[row] = 0;

@@ -1,4 +1,4 @@
-"""Rollouts on packed tables keep the accuracy rule on tables that suit the shortcut, and on those that do not."""
+"""Rollouts on packed tables keep the accuracy rule whether the tables suit the shortcut or not."""
 
 import copy
 

@@ -160,7 +160,7 @@ def make_decoder(
 
 
 def plain_rollout(decoder, fed, state, noise, found):
-    """Equations 3 and 4, on the words and lengths that were `found`: a near-tie may have fallen either way."""
+    """Equations 3 and 4, on the words and lengths that were `found`: a near-tie may fall either way."""
     outputs = []
     for step, shake in enumerate(noise):
         state = decoder.cell(fed, state)

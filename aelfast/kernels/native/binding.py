@@ -43,7 +43,7 @@ def run(kernel: str, dtype: torch.dtype, *arguments: Any) -> None:
 
 
 def matrix(tensor: Tensor | None) -> Matrix:
-    """The last dimension as columns and the others as rows; a vector is one column. Copies only if it must."""
+    """The last dimension as columns and the others as rows; a vector is one column. Copies if it must."""
     if tensor is None:
         return None
     if tensor.dim() == 1:
