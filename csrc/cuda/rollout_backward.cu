@@ -17,7 +17,7 @@ struct Backward {
 // Takes the gates' gradients at step + 1 back through the cell's weights, to this step's output and state.
 // Step -1 stands for the first input and the first state. One more block lists the running rows.
 template <class T>
-__global__ void __launch_bounds__(kProductThreads)
+__global__ void __launch_bounds__(kProductThreads, 2)
     feedback_kernel(const Backward<T>* __restrict__ arguments, int step) {
   const Backward<T> p = *arguments;
   const int B = p.sweep.batch, H = p.sweep.hidden, D = p.sweep.width, job = blockIdx.y;

@@ -1,6 +1,7 @@
 """The Triton sweeps, through the public ops."""
 
 import itertools
+import random
 
 import pytest
 import torch
@@ -24,21 +25,16 @@ LAYOUTS = {
 }
 
 
-@st.composite
-def cases(draw):
-    """A function from a device to hidden, weight, embedding and bias. Smaller sizes make errors noisy."""
-    sizes = (
-        draw(st.integers(8, 140)),
-        draw(st.integers(20, 300)),
-        draw(st.integers(8, 260)),
-        draw(st.integers(8, 250)),
-    )
-    kind = draw(st.sampled_from(SHAPES)), draw(st.sampled_from(DTYPES))
-    layouts = [LAYOUTS[draw(st.sampled_from(list(LAYOUTS)))] for _ in range(4)]
-    count = draw(st.sampled_from([4, 3]))
-    return lambda device: [lay(t) for lay, t in zip(layouts, problem(*sizes, *kind, device), strict=True)][
-        :count
-    ]
+# Hypothesis would repeat most of one example's values in the next. With few examples, a seed goes further.
+seeds = st.integers(0, 2**32)
+
+
+def draw_problem(seed, device):
+    """Hidden, weight, embedding and perhaps bias. Smaller sizes would make errors noisy."""
+    case = random.Random(seed)
+    sizes = case.randint(8, 140), case.randint(20, 300), case.randint(8, 260), case.randint(8, 250)
+    tensors = problem(*sizes, case.choice(SHAPES), case.choice(DTYPES), device)
+    return [case.choice([*LAYOUTS.values()])(tensor) for tensor in tensors][: case.choice([3, 4, 4])]
 
 
 def targets(rows, words, device):
@@ -60,25 +56,23 @@ def all_results(hidden, weight, embedding, bias, target):
 
 
 @settings(max_examples=10)
-@given(case=cases(), temperature=st.sampled_from([1.0, 0.5, 3.0]))
-def test_embedding_is_accurate(device, case, temperature):
-    check_embedding(case(device), temperature)
+@given(seed=seeds, temperature=st.sampled_from([1.0, 0.5, 3.0]))
+def test_embedding_is_accurate(device, seed, temperature):
+    check_embedding(draw_problem(seed, device), temperature)
 
 
 @settings(max_examples=10)
-@given(
-    case=cases(), reduction=st.sampled_from(["mean", "sum", "none"]), smoothing=st.sampled_from([0.0, 0.1])
-)
-def test_loss_is_accurate(device, case, reduction, smoothing):
-    hidden, weight, _, *bias = case(device)
+@given(seed=seeds, reduction=st.sampled_from(["mean", "sum", "none"]), smoothing=st.sampled_from([0.0, 0.1]))
+def test_loss_is_accurate(device, seed, reduction, smoothing):
+    hidden, weight, _, *bias = draw_problem(seed, device)
     target = targets(len(hidden), len(weight), device)
     check_loss([hidden, weight, *bias], target, reduction=reduction, label_smoothing=smoothing)
 
 
 @settings(max_examples=8)
-@given(case=cases(), k=st.integers(1, 20))
-def test_chosen_words_are_accurate(device, case, k):
-    hidden, weight, _, bias = [*case(device), None][:4]
+@given(seed=seeds, k=st.integers(1, 20))
+def test_chosen_words_are_accurate(device, seed, k):
+    hidden, weight, _, bias = [*draw_problem(seed, device), None][:4]
     check_topk(hidden[:8], weight, bias, k)
     check_sample(hidden[:8], weight, bias, 0.7)
 

@@ -28,7 +28,8 @@ class Card(NamedTuple):
 @cache
 def card(device: torch.device) -> Card:
     found = torch.cuda.get_device_properties(device)
-    return Card((found.major, found.minor), found.multi_processor_count, found.shared_memory_per_block_optin)
+    shared_bytes = found.shared_memory_per_block_optin  # type: ignore[attr-defined]
+    return Card((found.major, found.minor), found.multi_processor_count, shared_bytes)
 
 
 class Tiling(NamedTuple):
@@ -88,7 +89,7 @@ def shared_bytes(tiling: Tiling, load: Load, hopper: bool) -> int:
     vectors = 16 * (tiling.stages - 1)
     factors = 0 if hopper else 2 * tiling.held  # Between the two products, when their warps lie differently.
     results = 4 * tiling.held * part_width(load.summed, 0)  # On their way out, in the buffers' place.
-    return max(held + tiling.tile * (streamed + vectors + factors), results)
+    return max(held + tiling.tile * (streamed + vectors + factors), results) + 512  # For reductions.
 
 
 def fits(tiling: Tiling, load: Load, gpu: Card) -> bool:
@@ -105,7 +106,8 @@ def fits(tiling: Tiling, load: Load, gpu: Card) -> bool:
 @cache
 def choose_tiling(load: Load, gpu: Card, few: bool) -> Tiling:
     single = load.dtype == torch.float32  # Tensor cores take it in two halves, which no resident block fits.
-    for tiling in () if single else _RESIDENT_TILINGS:
+    unknown = gpu.capability[0] in (10, 11)  # `shared_bytes` does not hold for cards with tensor memory.
+    for tiling in () if single or unknown else _RESIDENT_TILINGS:
         if (tiling.held <= FEW_ROWS or not few) and fits(tiling, load, gpu):
             return tiling
     held = 64 if few or single else 128

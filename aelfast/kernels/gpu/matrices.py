@@ -1,5 +1,5 @@
 # ruff: noqa: ANN001, ANN201 (Triton reads annotations as types of its own)
-# mypy: allow-untyped-defs
+# mypy: allow-untyped-defs, disable-error-code="assignment, annotation-unchecked"
 """Blocks of matrices as the sweeps see them, and the two products that they need.
 
 A block takes one of two forms. *Resident*, it is on chip, as a tuple of up to three parts side by side,
