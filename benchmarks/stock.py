@@ -86,7 +86,7 @@ def topk(hidden: Tensor, weight: Tensor, bias: Tensor, k: int) -> Tensor:
     return F.linear(hidden, weight, bias).log_softmax(1).topk(k)
 
 
-def _topk_in_chunks(size: int, hidden: Tensor, weight: Tensor, bias: Tensor, k: int) -> Tensor:
+def topk_in_chunks(size: int, hidden: Tensor, weight: Tensor, bias: Tensor, k: int) -> Tensor:
     values, ids, totals = [], [], []
     for index, scores in enumerate(_logits(size, hidden, weight, bias)):
         best = scores.topk(min(k, scores.shape[1]), sorted=False)
@@ -98,7 +98,7 @@ def _topk_in_chunks(size: int, hidden: Tensor, weight: Tensor, bias: Tensor, k: 
 
 
 def topks(words: int) -> Rivals:
-    return {"eager": topk, "compiled": torch.compile(topk), **_chunked(_topk_in_chunks, words)}
+    return {"eager": topk, "compiled": torch.compile(topk), **_chunked(topk_in_chunks, words)}
 
 
 def _draw(log_probs: Tensor) -> tuple[Tensor, Tensor]:

@@ -7,10 +7,12 @@ skips finished rows, and has the same discriminator, sparse embedding gradient a
 import copy
 import string
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from itertools import count, islice, product
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import pytest
 import torch
@@ -18,6 +20,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from aelfast import models
+from aelfast.models.generator import State
 from aelfast.models.seq2seq import Seq2Seq
 from aelfast.nn import Rollout
 from aelfast.text.batches import Tokens
@@ -49,16 +52,16 @@ class StockSeq2Seq(Seq2Seq):
             setattr(layer, f"{name}_l0", parameter)
         vars(model).update(layer=layer, stock_loss=loss, embed=embed, frozen={})
 
-    def teacher_force(self, inputs: PackedSequence, state: Any) -> Tensor:
+    def teacher_force(self, inputs: PackedSequence, state: State) -> Tensor:
         return self.layer(inputs, state.hidden[None].to(inputs.data.dtype))[0].data
+
+    def advance(self, inputs: Tensor, state: State) -> tuple[Tensor, State]:
+        hidden = self.cell(inputs, state.hidden)
+        return hidden, State(hidden)
 
     def cross_entropy(self, features: Tensor, targets: Tensor, reduction: str) -> Tensor:
         weight, bias = (self._cast(table) for table in self.projection.parameters())
         features = self.dropout(features).to(weight.dtype)
-        if reduction == "none":
-            return nn.functional.cross_entropy(
-                nn.functional.linear(features, weight, bias), targets, reduction="none"
-            )
         with torch.autocast(features.device.type, enabled=False):
             return self.stock_loss(features, weight, bias, targets).float() * len(targets)
 
@@ -98,6 +101,11 @@ class StockSeq2Seq(Seq2Seq):
         if not table.requires_grad and table not in self.frozen:
             self.frozen[table] = table.to(dtype)
         return table.to(dtype) if table.requires_grad else self.frozen[table]
+
+
+def _stock_topk(hidden: Tensor, weight: Tensor, k: int, bias: Tensor) -> Any:
+    with torch.autocast(hidden.device.type, enabled=False):
+        return stock.topk_in_chunks(8192, hidden.to(weight.dtype), weight, bias.to(weight.dtype), k)
 
 
 @pytest.fixture(scope="module")
@@ -153,7 +161,10 @@ def test_step(
         cluster.seed = lambda *_: torch.manual_seed(0)
 
         def step() -> None:
-            assert stepper.step(next(steps), 1e-6).finite
+            with (
+                mock.patch("aelfast.decoding.scorer.linear_topk", _stock_topk) if stock_ops else nullcontext()
+            ):
+                assert stepper.step(next(steps), 1e-6).finite
 
         return step
 

@@ -123,6 +123,9 @@ class AdversarialConfig(StageConfig):
 
 @dataclass(frozen=True)
 class AelConfig(AdversarialConfig):
+    min_steps: Count = 400
+    learning_rate: Rate = 4e-4
+    decay: Share = 0.5
     # "fool" is -log D(generated); "features" is the paper's distance between pooled features.
     loss: Literal["fool", "features"] = "fool"
     straight_through: bool = True
@@ -131,9 +134,9 @@ class AelConfig(AdversarialConfig):
     # A generated reply ends at its own end word, or else at the length of the real reply.
     stop_at_end: bool = True
     discriminator_every: Positive = 1
-    mle_weight: Amount = 3.0
-    # The penalty on the end word of a reply that is shorter than the real one.
-    length_weight: Amount = 3.0
+    mle_weight: Amount = 10.0
+    # The beam's replies are teacher-forced too, with minus this share of `mle_weight`.
+    search_weight: Share = 0.35
 
 
 @dataclass(frozen=True)

@@ -78,7 +78,7 @@ def test_an_unused_words_momentum_ends_at_zero_and_is_never_denormal():
 
 @pytest.mark.parametrize("recipe", ["gan-ael", "gan-ael-paper"])
 def test_each_player_gets_the_gradient_of_its_own_loss_alone(tmp_path, recipe):
-    stepper = make_stage(tmp_path, recipe, "ael", QUIET | {"ael.length_weight": 0.0})
+    stepper = make_stage(tmp_path, recipe, "ael", QUIET | {"ael.search_weight": 0.0})
     stage, batch = stepper.stage, stepper.stage.pairs.batch(ROWS)
     stepper.add_gradients(stage.phases(4)[0], ROWS)
     found, generator, judge = gradients(stage.networks), stage.generator, stage.discriminator
@@ -110,19 +110,17 @@ def test_the_papers_discriminator_steps_every_fifth_batch(tmp_path):
     assert moved == [5, 10]
 
 
-def test_the_length_term_lengthens_replies(tmp_path):
-    def length_after(weight):
-        settings = {"ael.length_weight": weight, "ael.mle_weight": 0.0, "ael.learning_rate": 0.02}
-        stepper = make_stage(tmp_path, "gan-ael", "ael", QUIET | settings)
-        # A blind discriminator gives no gradient, and this bias ends every reply at once.
-        stepper.stage.discriminator.head[2].weight.data.zero_()
-        stepper.optimizers["discriminator"].rate = 0.0
-        stepper.stage.generator.projection.bias.data[END] = 1.2
-        stepper.stage.begin()
-        return [stepper.step(step, 1.0).values["length"] for step in range(30)][-1]
+def test_the_search_term_trains_against_the_beams_replies(tmp_path):
+    def surprise_after(weight):
+        stepper = make_stage(
+            tmp_path, "gan-ael", "ael", QUIET | {"ael.search_weight": weight, "ael.learning_rate": 0.01}
+        )
+        stage, queries = stepper.stage, stepper.stage.pairs.batch(np.arange(8)).query
+        found = Batch(queries, stage.search(queries))
+        stepper.step(0, 1.0)
+        return stage.generator.loss(found)[0].item()
 
-    assert length_after(0.0) < 1
-    assert length_after(1.0) > 4
+    assert surprise_after(1.0) > surprise_after(0.0)
 
 
 @pytest.mark.parametrize("reward", ["completions", "prefixes"])

@@ -9,6 +9,7 @@ import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
+from aelfast.decoding import DecodeConfig
 from aelfast.models.discriminator import Discriminator
 from aelfast.runs.config import AdversarialConfig
 from aelfast.text.batches import Batch, Tokens
@@ -42,6 +43,11 @@ class Adversarial(Stage):
         assert self.networks.discriminator is not None
         return self.networks.discriminator
 
+    @property
+    def plain_search(self) -> DecodeConfig:
+        """The best reply of the run's own beam. Chance, or MMI, would add diversity that was not learned."""
+        return replace(self.config.decoding, sample=False, n_best=1, mmi_weight=0.0)
+
     @abstractmethod
     def discriminator_loss(self, batch: Batch, totals: Totals) -> Losses:
         """`discrimination` of the real replies from newly generated ones."""
@@ -61,9 +67,9 @@ class Adversarial(Stage):
     def validate(self, step: int) -> Scores:
         validation = self.validation
         perplexity = validation.perplexity(lambda rows: self.generator.loss(validation.batch(rows)))
-        # The best reply of the run's own beam. Chance, or MMI, would add diversity that was not learned.
-        decoding = replace(self.config.decoding, sample=False, n_best=1, mmi_weight=0.0)
-        replies = validation.reply_scores(self.networks, decoding) if math.isfinite(perplexity) else {}
+        replies = (
+            validation.reply_scores(self.networks, self.plain_search) if math.isfinite(perplexity) else {}
+        )
         return {"perplexity": perplexity, **replies}
 
     def improves(self, scores: Scores, progress: Progress) -> bool:

@@ -4,14 +4,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from aelfast.models.sequences import pad, with_data
+from aelfast.decoding import Decoder
 from aelfast.nn import Rollout
 from aelfast.text.batches import Batch, Tokens
-from aelfast.text.vocabulary import END
+from aelfast.text.vocabulary import END, PAD
 from aelfast.training.cluster import Losses
 from aelfast.training.stages.adversarial import Adversarial, discrimination
 from aelfast.training.stages.base import Phase, Totals
@@ -42,8 +43,9 @@ class Ael(Adversarial):
         if settings.mle_weight:
             logged["nll"] = teacher_forced(self.generator, batch, totals)["nll"]
             loss = loss + settings.mle_weight * logged["nll"]
-        if settings.length_weight:
-            loss = loss + settings.length_weight * self.early_endings(batch, fake).sum() / totals.pairs
+        if settings.search_weight:
+            searched = self.generator.loss(Batch(batch.query, self.search(batch.query)))[0]
+            loss = loss - settings.mle_weight * settings.search_weight * searched / totals.reply_tokens
         if train_discriminator:
             logged |= self.judge(query, real, fake, totals)
             loss = loss + logged["discriminator_loss"]
@@ -56,6 +58,7 @@ class Ael(Adversarial):
     def begin(self) -> None:
         settings = self.config.ael
         with self.validation.cluster.autocast():
+            self.searcher = Decoder(self.generator)
             self.replier = self.generator.soft_replier(
                 noise_std=settings.noise_variance**0.5,
                 temperature=settings.temperature,
@@ -73,17 +76,15 @@ class Ael(Adversarial):
         generated = self.discriminator.reply_features(fake.embeddings.detach(), fake.lengths)
         return discrimination(self.discriminator(query, real), self.discriminator(query, generated), totals)
 
-    def early_endings(self, batch: Batch, fake: Rollout) -> Tensor:
-        """(B,): the end word's probability where each reply ended, times the share by which it fell short.
+    def search(self, queries: Tokens) -> Tokens:
+        """The beam's replies, which are trained against.
 
-        A length is a whole number, so the discriminator can give no gradient for it. This term can.
+        The discriminator sees greedy rollouts only. A beam finds the short, safe replies that they pass by.
         """
-        generator, words = self.generator, fake.words[:, : int(fake.lengths.max())]
-        queries, inputs, _ = generator.look_up(Batch(batch.query, Tokens(words, fake.lengths)))
-        features = generator.teacher_force(inputs, generator.encode(queries, batch.query))
-        last = pad(with_data(inputs, features))[torch.arange(len(words)), fake.lengths - 1]
-        ending = (-generator.cross_entropy(last, torch.full_like(fake.lengths, END), "none")).exp()
-        return ending * (1 - fake.lengths / batch.reply.lengths).relu()
+        found = self.searcher.reply(queries, self.plain_search, np.random.default_rng(0))
+        rows = [torch.tensor([*reply.ids, END]) for reply in found]
+        ids = nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=PAD)
+        return Tokens(ids, torch.tensor([len(row) for row in rows])).to(queries.ids.device)
 
 
 @contextmanager
