@@ -1,3 +1,5 @@
+import random
+
 import torch
 from hypothesis import strategies as st
 
@@ -5,17 +7,26 @@ from tests.accuracy import SHAPES
 
 DTYPES = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
 SEEDS = st.integers(0, 2**16)
+
+
+def spread(**choices):
+    """A value for each name, and a seed. Drawn one by one, most of Hypothesis's examples would be near-copies."""
+
+    def draw(seed):
+        chance = random.Random(seed)
+        return {name: chance.choice(values) for name, values in choices.items()} | {"seed": seed}
+
+    return SEEDS.map(draw)
+
+
 # Sizes on both sides of every vector, group, tile and block boundary.
-PROBLEMS = st.fixed_dictionaries(
-    {
-        "rows": st.sampled_from([1, 2, 5, 15, 16, 17, 33, 63, 65, 130, 257, 300]),
-        "words": st.sampled_from([2, 3, 17, 143, 145, 192, 289, 600, 1003]),
-        "hidden": st.sampled_from([7, 16, 31, 50, 64, 131, 200]),
-        "width": st.sampled_from([3, 16, 33, 65, 100, 300]),
-        "shape": st.sampled_from(SHAPES),
-        "dtype": DTYPES,
-        "seed": SEEDS,
-    }
+PROBLEMS = spread(
+    rows=[1, 2, 5, 15, 16, 17, 33, 63, 65, 130, 257, 300],
+    words=[2, 3, 17, 159, 161, 320, 481, 600, 1003],
+    hidden=[7, 16, 31, 50, 64, 131, 200],
+    width=[3, 16, 33, 65, 100, 300],
+    shape=SHAPES,
+    dtype=[torch.float32, torch.bfloat16, torch.float16],
 )
 
 

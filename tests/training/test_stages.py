@@ -92,7 +92,7 @@ def test_each_player_gets_the_gradient_of_its_own_loss_alone(tmp_path, recipe):
         assert torch.equal(fake.lengths, batch.reply.lengths)
         generators = (real - generated).norm(dim=1).mean()
     else:
-        generators = -believed.log().mean() + 3 * generator.loss(batch)[0] / batch.reply.lengths.sum()
+        generators = -believed.log().mean() + 10 * generator.loss(batch)[0] / batch.reply.lengths.sum()
     judges = -(judge(query, real).sigmoid().log() + (1 - believed).log()).mean()
     stage.networks.zero_grad()
     generators.backward(inputs=list(generator.cell.parameters()), retain_graph=True)
