@@ -42,7 +42,7 @@ def _cuda(device: torch.device, dtype: torch.dtype) -> bool:
     """The GPU kernels are for NVIDIA cards from Ampere on."""
     if not (_fusing(dtype) and device.type == "cuda" and torch.version.cuda is not None):
         return False
-    return torch.cuda.get_device_capability(device) >= (8, 0)
+    return torch.cuda.get_device_properties(device).major >= 8
 
 
 @cache
@@ -109,7 +109,7 @@ def precision(device: torch.device | str) -> torch.dtype:
     """bfloat16 where the hardware multiplies it natively, else float32."""
     device = torch.device(device)
     if device.type == "cuda":
-        has_bf16 = torch.cuda.get_device_capability(device) >= (8, 0)
+        has_bf16 = torch.cuda.get_device_properties(device).major >= 8
     else:
         has_bf16 = device.type == "cpu" and HAS_NATIVE and native.multiplies_bf16()
     return torch.bfloat16 if has_bf16 else torch.float32
