@@ -97,7 +97,8 @@ def _cross_entropy(
             mean_logit += bias.mean(dtype=lse.dtype)
         losses = torch.where(target >= 0, (1 - smoothing) * losses + smoothing * (lse - mean_logit), 0.0)
     losses = losses * row_weight
-    return losses.sum() if summed else losses, *filled(gradients, losses)
+    d_hidden, d_weight, d_bias = filled(gradients, losses)
+    return losses.sum() if summed else losses, d_hidden, d_weight, d_bias
 
 
 def _empty_results(*args: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:

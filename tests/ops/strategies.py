@@ -10,7 +10,7 @@ SEEDS = st.integers(0, 2**16)
 
 
 def spread(**choices):
-    """A value for each name, and a seed. Drawn one by one, most of Hypothesis's examples would be near-copies."""
+    """A value for each name, and a seed. Drawn one by one, Hypothesis's examples are mostly near-copies."""
 
     def draw(seed):
         chance = random.Random(seed)
