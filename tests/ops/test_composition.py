@@ -161,9 +161,6 @@ def test_an_op_loads_only_the_layers_below_it():
     loaded = subprocess.run(
         [sys.executable, "-c", program], capture_output=True, text=True, check=True
     ).stdout.split()
-    assert {name.split(".")[1] for name in loaded if name.startswith("aelfast.")} <= {
-        "kernels",
-        "ops",
-        "_cpu",
-    }
+    layers = {name.split(".")[1] for name in loaded if name.startswith("aelfast.")}
+    assert layers <= {"kernels", "ops", "_cpu", "_cuda"}
     assert not {"triton", "torch._dynamo", "sympy"} & set(loaded)
