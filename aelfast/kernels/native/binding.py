@@ -12,6 +12,10 @@ from aelfast.kernels.interface import Tables
 # Imported after torch, so that it shares torch's OpenMP threads.
 module = import_module("aelfast._cpu")
 
+# Until it has freed one large block, glibc returns a few megabytes to the system after every call. Faulting
+# them in again costs a third of a GRU's time. Any process that frees a large tensor ends up in this state.
+torch.empty(30 << 20, dtype=torch.uint8, device="cpu")
+
 _DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int64: 3, torch.float64: 3}
 
 Matrix = tuple[int, int, int, int, int, Tensor] | None
