@@ -17,8 +17,7 @@ HEADLINES = {
     "test_gru[128 rows of 30 steps, 300 to 200]": "GRU",
     "test_attention_decoder[32 rows": "Attention decoder",
     "test_beam_5[64 rows": "Beam search",
-    "test_step[MLE": "Whole MLE step",
-    "test_step[gan-ael-paper": "Whole adversarial step (paper)",
+    "test_step[gan-ael-paper": "Whole adversarial step",
 }
 
 
