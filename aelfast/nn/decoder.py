@@ -163,7 +163,7 @@ class PackedDecoder(_Decoder):
         if bfloat16 and len(weight) >= packing.FEWEST_WORDS:
             order = packing.by_prior(bias, len(weight))
             weight, embedding, bias = weight[order], embedding[order], None if bias is None else bias[order]
-            self.end_place = int((order == (self.end_id or 0)).nonzero())
+            self.places = order.argsort().tolist()  # A list, so that torch.compile can look an id up.
             buffers = {"order": order, **packing.digest(weight, embedding)._asdict()}
         buffers |= {"weight": packing.padded(weight), "embedding": packing.padded(embedding)}
         for name, buffer in (buffers | {"bias": None if bias is None else bias.clone()}).items():
@@ -183,7 +183,7 @@ class PackedDecoder(_Decoder):
             kernels.takes_digest(state.device, state.dtype)
             and tables.weight.dtype == state.dtype == digest[2].dtype
         )
-        end = -1 if self.end_id is None else self.end_place
+        end = -1 if self.end_id is None else self.places[self.end_id]
         outputs, places, lengths = rollout(
             first_input,
             state,

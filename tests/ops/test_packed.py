@@ -136,8 +136,14 @@ def test_a_pack_is_a_snapshot_that_shares_the_cell():
     torch.testing.assert_close(packed.float()(*tensors, 2), before.float(), rtol=0.05, atol=0.05)
 
 
-def test_compiles():
+def test_the_end_word_can_be_changed_after_packing():
     packed, tensors = make_decoder("long-tailed").eval().packed(), inputs(5)
+    packed.end_id = int(packed.rollout(*tensors, 3).words[0, 0])
+    assert packed.rollout(*tensors, 3).lengths[0] == 1
+
+
+def test_compiles():
+    packed, tensors = make_decoder("long-tailed", end_id=7).eval().packed(), inputs(5)
     compiled = torch.compile(packed, fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(
         *(with_gradients(lambda *x, m=m: m(*x, 3), tensors) for m in (compiled, packed))
