@@ -76,7 +76,9 @@ class Bot:
             queries, replies = zip(*part, strict=True)
             batch = Batch(self.codec.encode_queries(queries), self.codec.encode_replies(replies))
             with torch.autocast(self.device.type, self.precision, enabled=self.precision != torch.float32):
-                log_probs = self.networks.generator.score(batch.to(self.device)).log_probs
+                log_probs = self.networks.generator.score(
+                    batch.to(self.device), self._decoder.output
+                ).log_probs
             losses += (-log_probs.sum(1)).tolist()
             counts += batch.reply.lengths.tolist()
         return losses, counts

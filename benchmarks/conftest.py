@@ -1,12 +1,16 @@
+import string
 from collections.abc import Iterator
+from itertools import islice, product
+from pathlib import Path
 from typing import Any
 
 import pytest
 import torch
 
 from aelfast import kernels
-from benchmarks import table
+from benchmarks import inputs, table
 from benchmarks.harness import Contest
+from benchmarks.inputs import Shape
 
 _RECORDS: list[tuple[str, dict[str, Any]]] = []
 
@@ -14,6 +18,7 @@ _RECORDS: list[tuple[str, dict[str, Any]]] = []
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--device", default="cpu")
     parser.addoption("--tables", help="a file from benchmarks/real_tables.py")
+    parser.addoption("--eole", help="the eole command of another environment")
     parser.addoption(
         "--dtype", choices=["float32", "bfloat16", "float16"], help="default: bfloat16 if the hardware has it"
     )
@@ -37,6 +42,25 @@ def contest(benchmark: Any, device: torch.device, dtype: torch.dtype) -> Iterato
     yield Contest(benchmark, device, dtype)
     if benchmark.extra_info:
         _RECORDS.append((benchmark.name, benchmark.extra_info))
+
+
+@pytest.fixture(scope="session")
+def corpus_file(tmp_path_factory: pytest.TempPathFactory) -> Path:
+    """Zipfian words in sentences of real lengths. Each word of the vocabulary also occurs once more."""
+    torch.manual_seed(0)
+    size = Shape(1).words
+    words = ["".join(letters) for letters in islice(product(string.ascii_lowercase, repeat=4), size)]
+    sizes = inputs.lengths(160_000, 30)
+    ids = torch.cat([torch.arange(size), inputs.word_ids(size, int(sizes.sum()) - size)])
+    sentences = [
+        " ".join(words[i] for i in some.tolist())
+        for some in ids[torch.randperm(len(ids))].split(sizes.tolist())
+    ]
+    path = tmp_path_factory.mktemp("corpus") / "pairs.tsv"
+    path.write_text(
+        "".join(f"{query}\t{reply}\n" for query, reply in zip(sentences[::2], sentences[1::2], strict=True))
+    )
+    return path
 
 
 def pytest_terminal_summary(terminalreporter: Any) -> None:

@@ -58,13 +58,16 @@ def embedders(words: int) -> Rivals:
     return {"eager": embed, "compiled": torch.compile(embed), **_chunked(_embed_in_chunks, words)}
 
 
-def loss(hidden: Tensor, weight: Tensor, bias: Tensor, target: Tensor) -> Tensor:
-    return F.cross_entropy(F.linear(hidden, weight, bias), target)
+def loss(hidden: Tensor, weight: Tensor, bias: Tensor, target: Tensor, reduction: str = "mean") -> Tensor:
+    return F.cross_entropy(F.linear(hidden, weight, bias), target, reduction=reduction)
 
 
-def _loss_in_chunks(size: int, hidden: Tensor, weight: Tensor, bias: Tensor, target: Tensor) -> Tensor:
+def _loss_in_chunks(
+    size: int, hidden: Tensor, weight: Tensor, bias: Tensor, target: Tensor, reduction: str = "mean"
+) -> Tensor:
     totals = torch.stack([scores.logsumexp(1) for scores in _logits(size, hidden, weight, bias)])
-    return (totals.float().logsumexp(0) - (hidden * weight[target]).sum(1) - bias[target]).mean()
+    losses = totals.float().logsumexp(0) - (hidden * weight[target]).sum(1) - bias[target]
+    return losses.mean() if reduction == "mean" else losses
 
 
 def _loss_by_rows(size: int, hidden: Tensor, weight: Tensor, bias: Tensor, target: Tensor) -> Tensor:
@@ -128,3 +131,11 @@ def _sample_in_chunks(size: int, hidden: Tensor, weight: Tensor, bias: Tensor) -
 
 def samplers(words: int) -> Rivals:
     return {"eager": sample, "compiled": torch.compile(sample), **_chunked(_sample_in_chunks, words)}
+
+
+def attention_step(
+    module: torch.nn.Module, fed: Tensor, state: Tensor, keys: Tensor, encoded: Tensor, padding: Tensor
+) -> tuple[Tensor, Tensor]:
+    energy = module.score((keys + module.query(state)[:, None]).tanh())[..., 0]
+    context = (energy.masked_fill(padding, -torch.inf).softmax(1)[:, None] @ encoded)[:, 0]
+    return module.cell(torch.cat([fed, context], 1), state), context

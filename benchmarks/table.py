@@ -27,16 +27,17 @@ def lines(records: Iterable[tuple[str, Mapping[str, Any]]]) -> Iterator[str]:
     yield f"| {' | '.join(HEADINGS)} |"
     yield "|---" * len(HEADINGS) + "|"
     for name, info in records:
+        quartiles = info.get("quartiles")
         cells = (
             name.removeprefix("test_").replace("_", " ").replace("[", ": ").removesuffix("]"),
             _cell(info["ms"], ".3g" if info["ms"] < 100 else ".0f"),
-            "**{:.2f}** ({:.2f}–{:.2f})".format(info["speedup"], *info["quartiles"]),
+            f"**{info['speedup']:.2f}**" + (" ({:.2f}–{:.2f})".format(*quartiles) if quartiles else ""),
             f"{info['target']:g}" + (" missed" if info["speedup"] < info["target"] else ""),
             info["rival"],
-            _cell(info["speedup_over_plain"], ".1f"),
-            _cell(info["share_of_floor"], ".0%"),
-            _cell(info["megabytes"], ".0f"),
-            _cell(info["rival_megabytes"], ".0f"),
+            _cell(info.get("speedup_over_plain"), ".1f"),
+            _cell(info.get("share_of_floor"), ".0%"),
+            _cell(info.get("megabytes"), ".0f"),
+            _cell(info.get("rival_megabytes"), ".0f"),
         )
         yield f"| {' | '.join(cells)} |"
 

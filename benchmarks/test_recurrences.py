@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import aelfast
-from benchmarks import inputs
+from benchmarks import inputs, stock
 from benchmarks.harness import Contest, Work
 from benchmarks.inputs import forward_and_backward
 
@@ -57,14 +57,6 @@ def test_gru(
     )
 
 
-def _attention_step(
-    module: nn.Module, fed: Tensor, state: Tensor, keys: Tensor, encoded: Tensor, padding: Tensor
-) -> tuple[Tensor, Tensor]:
-    energy = module.score((keys + module.query(state)[:, None]).tanh())[..., 0]
-    context = (energy.masked_fill(padding, -torch.inf).softmax(1)[:, None] @ encoded)[:, 0]
-    return module.cell(torch.cat([fed, context], 1), state), context
-
-
 def stock_attention(
     step: Callable[..., tuple[Tensor, Tensor]],
     module: nn.Module,
@@ -99,10 +91,13 @@ def test_attention_decoder(contest: Contest, rows: int, steps: int, target: floa
         lengths = torch.full((rows,), steps, device=contest.device)
         return forward_and_backward(function, [module, *tensors, lengths], [*tensors, *module.parameters()])
 
-    eager = partial(stock_attention, _attention_step)
+    eager = partial(stock_attention, stock.attention_step)
     contest(
         work(_our_attention),
-        {"eager": work(eager), "compiled": work(partial(stock_attention, torch.compile(_attention_step)))},
+        {
+            "eager": work(eager),
+            "compiled": work(partial(stock_attention, torch.compile(stock.attention_step))),
+        },
         plain=work(eager, torch.float32),
         target=target,
         on_gpu=dict,

@@ -18,6 +18,7 @@ COMMANDS = {
     "score": "score any system's replies against references",
     "data": "report what would be trained on",
     "compare": "print the papers' tables for several runs",
+    "reproduce": "train and score every system in one of the papers' experiments",
     "rate": "rate replies blind, in the terminal",
     "doctor": "show the back end each op takes here, and check it",
 }

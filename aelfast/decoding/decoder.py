@@ -12,11 +12,12 @@ from aelfast.decoding.sampling import sample
 from aelfast.decoding.scorer import Scorer, Tables
 from aelfast.errors import UserError
 from aelfast.models.generator import Generator
+from aelfast.nn.projection import FrozenProjection
 from aelfast.text.batches import Tokens
 
 
 class Decoder:
-    """Decodes with models whose weights no longer change: their output layers are cast to `dtype` once.
+    """Decodes with models whose weights no longer change: their output layers are frozen in `dtype` once.
 
     `dtype` defaults to autocast's, or to the models' own. Each query takes the next child of `random`, so a
     stream of queries gets the same replies however it is cut into batches.
@@ -25,12 +26,14 @@ class Decoder:
     def __init__(
         self, generator: Generator, language_model: Generator | None = None, dtype: torch.dtype | None = None
     ) -> None:
-        weight = generator.projection.weight
-        self.device_type = weight.device.type
-        if dtype is None:
-            casting = torch.is_autocast_enabled(self.device_type)
-            dtype = torch.get_autocast_dtype(self.device_type) if casting else weight.dtype
-        self.tables = Tables([generator] if language_model is None else [generator, language_model], dtype)
+        models = [generator] if language_model is None else [generator, language_model]
+        self.device_type = generator.projection.weight.device.type
+        self.tables = Tables(models, [model.frozen_output(dtype) for model in models])
+
+    @property
+    def output(self) -> FrozenProjection:
+        """The generator's output layer."""
+        return self.tables.outputs[0]
 
     def n_best(
         self, queries: Tokens, config: DecodeConfig, random: np.random.Generator

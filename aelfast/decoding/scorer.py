@@ -8,31 +8,26 @@ from torch import Tensor
 
 from aelfast.decoding.config import DecodeConfig
 from aelfast.models.generator import Generator
-from aelfast.ops.linear_cross_entropy import linear_cross_entropy
-from aelfast.ops.linear_sample import linear_sample
-from aelfast.ops.linear_topk import linear_topk
+from aelfast.nn.projection import FrozenProjection
 from aelfast.text.batches import Tokens
 from aelfast.text.vocabulary import GO
 
 
 class Tables:
-    """The output layers of a generator and, after it, of MMI's language model, for sweeps in `dtype`."""
+    """A generator and, after it, MMI's language model, with their frozen `outputs`."""
 
-    def __init__(self, models: list[Generator], dtype: torch.dtype) -> None:
-        self.models = models
-        self.dtype = dtype
-        self.weights = [model.projection.weight.detach().to(dtype) for model in models]
-        self.biases = [model.projection.bias.detach() for model in models]
+    def __init__(self, models: list[Generator], outputs: list[FrozenProjection]) -> None:
+        self.models, self.outputs = models, outputs
 
     @cached_property
-    def joined(self) -> Tensor:
-        """(V, F + F'): both weights side by side, so that one sweep adds their logits."""
-        return torch.cat(self.weights, dim=1)
+    def _side_by_side(self) -> Tensor:
+        dtype = self.outputs[0].weight.dtype
+        return torch.cat([model.projection.weight.detach().to(dtype) for model in self.models], dim=1)
 
-    def precision(self) -> torch.autocast:
-        """The context in which an op takes float32 features and biases with these weights."""
-        narrow = self.dtype.itemsize == 2
-        return torch.autocast(self.biases[0].device.type, self.dtype if narrow else None, enabled=narrow)
+    def joined(self, scale: float) -> FrozenProjection:
+        """A layer that adds both models' logits, with the second one's bias times `scale`."""
+        first, second = (model.projection.bias.detach() for model in self.models)
+        return FrozenProjection(self._side_by_side, first.add(second, alpha=scale))
 
 
 class Scorer:
@@ -70,22 +65,14 @@ class Scorer:
     def of(self, words: np.ndarray) -> np.ndarray:
         """The score (R,) of one of `words` (R,) for each row."""
         targets = self._tensor(words)
-        layers = zip(self.features, self.tables.weights, self.tables.biases, strict=False)
-        with self.tables.precision():
-            losses = [
-                linear_cross_entropy(features, weight, targets, linear_bias=bias, reduction="none")
-                for features, weight, bias in layers
-            ]
-        return (
-            (self.config.mmi_weight * losses[1] - losses[0] if self.penalised else -losses[0]).cpu().numpy()
-        )
+        layers = zip(self.features, self.tables.outputs, strict=False)
+        losses = [output.losses(features, targets).cpu().numpy() for features, output in layers]
+        return self.config.mmi_weight * losses[1] - losses[0] if self.penalised else -losses[0]
 
     def top(self, k: int) -> tuple[np.ndarray, np.ndarray]:
         """The scores (R, k) and ids (R, k) of each row's best words, best first."""
-        features, weight, bias = self._layer()
-        with self.tables.precision():
-            best = linear_topk(features, weight, min(k, len(weight)), bias)
-        scores, words = (part.cpu().numpy() for part in best)
+        features, output = self._layer()
+        scores, words = (part.cpu().numpy() for part in output.topk(features, min(k, len(output.weight))))
         if self.penalised:
             # The joined softmax has MMI's scores but for a constant per row, which any one word reveals.
             scores = scores - scores[:, :1] + self.of(words[:, 0])[:, None]
@@ -95,13 +82,9 @@ class Scorer:
         self, uniform: np.ndarray, banned: np.ndarray, rows: slice = slice(None)
     ) -> tuple[np.ndarray, np.ndarray]:
         """Log-probabilities and ids drawn for `rows` from the tempered softmax of the words not `banned`."""
-        features, weight, bias = self._layer()
-        bias = bias.index_fill(0, self._tensor(banned), -torch.inf)
+        features, output = self._layer()
         numbers, temperature = self._tensor(uniform[rows]), self.config.temperature
-        with self.tables.precision():
-            log_probs, words = linear_sample(
-                features[rows], weight, bias, temperature=temperature, uniform=numbers
-            )
+        log_probs, words = output.sample(features[rows], numbers, banned.tolist(), temperature)
         return log_probs.cpu().numpy(), words.cpu().numpy()
 
     def _models(self) -> list[Generator]:
@@ -112,13 +95,12 @@ class Scorer:
         self.features = [features for features, _ in steps]
         self.states = [state for _, state in steps]
 
-    def _layer(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Features, weight and bias of a linear layer whose logits are the scores plus a constant per row."""
-        biases, scale = self.tables.biases, -self.config.mmi_weight
+    def _layer(self) -> tuple[Tensor, FrozenProjection]:
+        """Features, and a layer that makes of them the scores plus a constant per row."""
         if not self.penalised:
-            return self.features[0], self.tables.weights[0], biases[0]
-        features = torch.cat([self.features[0], scale * self.features[1]], dim=1)
-        return features, self.tables.joined, biases[0].add(biases[1], alpha=scale)
+            return self.features[0], self.tables.outputs[0]
+        scale = -self.config.mmi_weight
+        return torch.cat([self.features[0], scale * self.features[1]], dim=1), self.tables.joined(scale)
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self.device)

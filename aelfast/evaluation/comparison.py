@@ -29,33 +29,15 @@ class Comparison:
         return f"Replies to {len(self.pairs):,} queries. ± gives the 95% interval."
 
     def tables(self) -> list[Table]:
-        name, first = next(iter(self.scores.items()))
-        diversity = {key: LABELS[key] for key in ("dist_1", "dist_2", "novelty", "length")}
-        notes = [first.coverage_note(("references", "queries"))]
-        if len({frozenset(bot.codec.common_words) for bot in self.bots.values()}) > 1:
-            notes.append(f"The runs differ in their commonest training words; Novelty uses those of {name}.")
-        tables = [
-            self._table(
-                "Relevance to the query, and diversity (Xu et al. 2017, Tables 1 and 2)",
-                {f"{key}_query": label for key, label in SIMILARITY.items()} | diversity,
-                notes,
-            ),
-            self._table("Relevance to the reference", SIMILARITY | {"match": LABELS["match"]}),
-            self._table("Overlap with the reference, all words (Kim et al. 2018, Tables 2 and 3)", OVERLAP),
-            self._table(
-                "Overlap with the reference, content words",
-                {f"{key}_content": label for key, label in OVERLAP.items()},
-            ),
-            self._runs_table(),
-        ]
-        return [table for table in tables if len(table.header) > 1]
+        return [*score_tables(self.scores, self.novelty_notes()), self.runs_table()]
 
-    def _table(self, title: str, columns: Mapping[str, str], notes: Sequence[str] = ()) -> Table:
-        keys = [key for key in columns if any(key in scores.values for scores in self.scores.values())]
-        rows = [[name, *map(scores.cell, keys)] for name, scores in self.scores.items()]
-        return Table(title, ["System", *(columns[key] for key in keys)], rows, notes)
+    def novelty_notes(self) -> list[str]:
+        if len({frozenset(bot.codec.common_words) for bot in self.bots.values()}) == 1:
+            return []
+        first = next(iter(self.bots))
+        return [f"The runs differ in their commonest training words; Novelty uses those of {first}."]
 
-    def _runs_table(self) -> Table:
+    def runs_table(self) -> Table:
         rows, notes = [], ["Perplexity is per unit, so it compares only runs with the same vocabulary."]
         decoders: dict[str, list[str]] = {}
         for name, bot in self.bots.items():
@@ -66,6 +48,31 @@ class Comparison:
         notes += [f"Decoding of {', '.join(names)}: {way}." for way, names in decoders.items()]
         cells = [list(row.values()) for row in rows]
         return Table("The runs (Kim et al. 2018, Table 2)", list(rows[0]), cells, notes)
+
+
+def score_tables(systems: Mapping[str, Scores], notes: Sequence[str]) -> list[Table]:
+    """Those for which there are scores. The `notes` go under the first."""
+
+    def table(title: str, columns: Mapping[str, str], notes: Sequence[str] = ()) -> Table:
+        keys = [key for key in columns if any(key in scores.values for scores in systems.values())]
+        rows = [[name, *map(scores.cell, keys)] for name, scores in systems.items()]
+        return Table(title, ["System", *(columns[key] for key in keys)], rows, notes)
+
+    diversity = {key: LABELS[key] for key in ("dist_1", "dist_2", "novelty", "length")}
+    tables = [
+        table(
+            "Relevance to the query, and diversity (Xu et al. 2017, Tables 1 and 2)",
+            {f"{key}_query": label for key, label in SIMILARITY.items()} | diversity,
+            [next(iter(systems.values())).coverage_note(("references", "queries")), *notes],
+        ),
+        table("Relevance to the reference", SIMILARITY | {"match": LABELS["match"]}),
+        table("Overlap with the reference, all words (Kim et al. 2018, Tables 2 and 3)", OVERLAP),
+        table(
+            "Overlap with the reference, content words",
+            {f"{key}_content": label for key, label in OVERLAP.items()},
+        ),
+    ]
+    return [each for each in tables if len(each.header) > 1]
 
 
 def _describe_run(scores: Scores) -> dict[str, str]:

@@ -52,6 +52,15 @@ def choose(items: Iterable[T], limit: int | None) -> list[T]:
     return chosen[:limit]
 
 
+def check_scorable(pairs: Pairs, language: str, vectors: str | os.PathLike[str] | None) -> None:
+    """An overlong text or a mistyped name should not cost a whole decoding."""
+    score_systems(
+        {}, [reference for _, reference in pairs], queries=[query for query, _ in pairs], language=language
+    )
+    if vectors is not None:
+        Path(vectors).open("rb").close()
+
+
 def evaluate(bot: Bot, pairs: Pairs, vectors: str | os.PathLike[str] | None = None) -> Scores:
     """The scores of `bot`'s replies to the queries of (query, reference) `pairs`, and its perplexity."""
     return evaluate_all({"replies": bot}, pairs, vectors, {})[0]["replies"]
@@ -67,10 +76,7 @@ def evaluate_all(
     queries, references = [query for query, _ in pairs], [reference for _, reference in pairs]
     first = next(iter(bots.values()))
     language, common = first.config.text.language, first.codec.common_words
-    # An overlong text or a mistyped name should not cost a whole decoding.
-    score_systems({}, references, queries=queries, language=language)
-    if vectors is not None:
-        Path(vectors).open("rb").close()
+    check_scorable(pairs, language, vectors)
     replies = {
         name: list(tqdm(bot.stream(queries), "Answering", len(queries), leave=False, disable=None))
         for name, bot in bots.items()

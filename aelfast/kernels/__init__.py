@@ -11,7 +11,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from aelfast.kernels import chunked, parts
+from aelfast.kernels import chunked, packing, parts
 from aelfast.kernels.gpu import limits
 from aelfast.kernels.interface import Recurrences, Sweeps
 
@@ -62,15 +62,20 @@ def sweeps(hidden: Tensor, embedding_width: int = 0) -> Sweeps:
     return chunked
 
 
-def keeps_probabilities(hidden: Tensor, weight: Tensor, embedding: Tensor) -> bool:
-    """Whether an expected embedding with gradients is better left to the plain formula.
-
-    At a language model's widths nearly all the time is in the matmuls, and forming the logits again would add
-    a quarter to it. So the probabilities are kept, for as long as they take no more room than the tables.
-    """
-    widths, device = weight.shape[1] + embedding.shape[1], hidden.device.type
+def keeps_probabilities(hidden: Tensor, weight: Tensor, embedding_width: int = 0) -> bool:
+    """Whether a call with gradients is better left to the plain formula, which then needs little memory."""
+    (rows, width), device = hidden.shape, hidden.device.type
+    widths = width + embedding_width
     at_peak = device == "cuda" or (device == "cpu" and hidden.dtype == torch.bfloat16 and _CPU_HAS_BF16)
-    return at_peak and widths > 1024 and 2 * hidden.shape[0] <= widths
+    if at_peak and embedding_width and widths > 1024 and 2 * rows <= widths:
+        # At a language model's widths nearly all the time is in the matmuls. Forming the logits again would
+        # add a quarter to it.
+        return True
+    # A handful of rows would leave most lanes idle. With a larger table we gain more by faulting in its
+    # gradient in huge pages; with a smaller one, neither way is quick beside Python.
+    if device != "cpu" or torch.compiler.is_compiling() or rows > min(48 if at_peak else 2, width // 4):
+        return False
+    return weight.requires_grad and weight.dtype == hidden.dtype and 1 << 20 <= weight.nbytes <= 32 << 20
 
 
 def takes_scan(device: torch.device, dtype: torch.dtype, hidden: int, attention_width: int = 0) -> bool:
@@ -90,9 +95,18 @@ def takes_rollout(device: torch.device, dtype: torch.dtype, hidden: int, embeddi
     )
 
 
-def takes_digest(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether a rollout on packed tables takes the shortcut. Other dtypes leave no room for its error."""
-    return _native(device, dtype) and dtype == torch.bfloat16
+def takes_packed_rollout(weight: Tensor, embedding_width: int) -> bool:
+    """Whether a pack saves a rollout any work. A CPU needs its dot products of bfloat16 and of bytes."""
+    device, dtype = weight.device, weight.dtype
+    fused = packing.suits(weight, embedding_width) and takes_rollout(
+        device, dtype, weight.shape[1], embedding_width
+    )
+    return fused and (_CPU_HAS_BF16 or not _native(device, dtype))
+
+
+def takes_packed_projection(weight: Tensor) -> bool:
+    """The same for top-k, sampling and the loss."""
+    return packing.suits(weight) and _native(weight.device, weight.dtype) and native.multiplies_bf16()
 
 
 def recurrences(device: torch.device) -> Recurrences:

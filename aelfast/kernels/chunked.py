@@ -128,6 +128,7 @@ def cross_entropy(
     row_weight: Tensor,
     smoothing: float,
     needs: Sequence[bool],
+    narrow: bool = False,
 ) -> tuple[Tensor, Tensor, Gradients]:
     linear = _LinearGradients(hidden, weight, needs)
     losses, lse = row_weight.new_empty(len(hidden)), row_weight.new_empty(len(hidden))
@@ -146,7 +147,12 @@ def cross_entropy(
             )
             mass.sub_(smoothing / len(weight)).mul_(row_weight[rows, None])
             linear.add(rows, mass.masked_fill_(ignored, 0.0))
-    return losses, lse, linear.sums
+    d_hidden, d_weight, d_bias = linear.sums
+    return (
+        losses,
+        lse,
+        (d_hidden, d_weight.to(weight.dtype) if narrow and d_weight is not None else d_weight, d_bias),
+    )
 
 
 @_without_autocast

@@ -17,6 +17,8 @@ from torch import Tensor
 
 Gradients = tuple[Tensor | None, ...]
 
+FEW_ROWS = 64  # Up to this many rows, a sweep mostly waits on memory.
+
 
 def wide(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
@@ -66,12 +68,13 @@ class Sweeps(Protocol):
         row_weight: Tensor,
         smoothing: float,
         needs: Sequence[bool],
+        narrow: bool = False,
     ) -> tuple[Tensor, Tensor, Gradients]:
         """Each row's -log p[target] and log-sum-exp, and gradients of (hidden, weight, bias). All are wide.
 
         The logits' gradient is row_weight * (p - (1 - smoothing) * one_hot(target) - smoothing / V), with
         `row_weight` (N,) wide, of any magnitude. `target` is (N,) int64, and -1 in a row to ignore, which
-        gives zeros throughout.
+        gives zeros throughout. Up to FEW_ROWS rows may ask for a `narrow` gradient, in the weight's dtype.
         """
 
     def topk(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, k: int) -> tuple[Tensor, Tensor]:
@@ -221,6 +224,12 @@ class Recurrences(Protocol):
         Of `scan`, only `weights`, `previous` and `gates` are read.
         """
 
+    def pack(self, weight: Tensor, embedding: Tensor) -> list[Tensor]:
+        """What lets a rollout do less work on these tables, which `packing.suits` and has put in order."""
+
+    def record_size(self, pack: Sequence[Tensor], width: int) -> int:
+        """The floats that a packed rollout with embeddings of `width` keeps for each step and row."""
+
     def rollout(
         self,
         first_input: Tensor,
@@ -231,14 +240,24 @@ class Recurrences(Protocol):
         lengths: Tensor,
         straight_through: bool,
         end_id: int,
+        pack: Sequence[Tensor],
+        record: Tensor,
     ) -> Trace:
         """Feed each step's embedding back as the next input, from `first_input` (B, D) and `state` (B, H).
 
         `noise` (T, B, H) is already scaled. `lengths` (B,) int64 lies in 0..T. A row also stops after the
-        step whose top word is `end_id`; -1 means none.
+        step whose top word is `end_id`; -1 means none. `pack` may be empty. With one, `record` (T, B,
+        `record_size`) is new float32 memory, which is the one argument that is written.
         """
 
     def rollout_backward(
-        self, trace: Trace, state: Tensor, cell: Cell, tables: Tables, grad: Tensor
+        self,
+        trace: Trace,
+        state: Tensor,
+        cell: Cell,
+        tables: Tables,
+        grad: Tensor,
+        pack: Sequence[Tensor],
+        record: Tensor,
     ) -> TraceGradients:
         """`grad` (T, B, D) is the gradient of `trace.outputs`; it is not read past a row's length."""

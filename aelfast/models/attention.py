@@ -102,7 +102,7 @@ class AttentionSeq2Seq(Generator):
             self._read_out(F.pad(forward, (0, self.memory_size))),
             self.teacher_force(inputs, State(forward.new_zeros(rows, hidden), nothing)),
         ]
-        loss = self.cross_entropy(torch.cat(features), torch.cat([next_words.data, targets.data]), "sum")
+        loss = self.cross_entropy(torch.cat(features), torch.cat([next_words.data, targets.data]))
         return loss, len(next_words.data) - rows + len(targets.data)
 
     def soft_reply(

@@ -14,6 +14,7 @@ from aelfast.models.config import ModelConfig
 from aelfast.models.sequences import pack, pad, with_data
 from aelfast.nn import Rollout
 from aelfast.nn.attention import Memory
+from aelfast.nn.projection import FrozenProjection, freeze
 from aelfast.ops.linear_cross_entropy import linear_cross_entropy
 from aelfast.text.batches import Batch, Tokens
 from aelfast.text.vocabulary import GO, PAD
@@ -123,23 +124,33 @@ class Generator(nn.Module, ABC):
         """Read `ids` (B,): the features (B, F) that predict the next words, and the next state."""
         return self.advance(self.embedding(ids), state)
 
-    def loss(self, batch: Batch) -> tuple[Tensor, int]:
-        """The replies' summed negative log-likelihood, and their number of tokens."""
-        features, targets = self._predict(batch)
-        return self.cross_entropy(features, targets.data, "sum"), len(features)
+    def frozen_output(self, dtype: torch.dtype | None = None) -> FrozenProjection:
+        """The output layer, for as long as it stays unchanged."""
+        return freeze(self.projection.weight, self.projection.bias, dtype)
 
-    def score(self, batch: Batch) -> Scored:
-        """The log-probability of every word of every reply."""
+    def loss(self, batch: Batch, output: FrozenProjection | None = None) -> tuple[Tensor, int]:
+        """The replies' summed negative log-likelihood, and their number of tokens.
+
+        With the frozen `output`, there is no dropout before it.
+        """
         features, targets = self._predict(batch)
-        log_probs = -self.cross_entropy(features, targets.data, "none")
+        if output is not None:
+            return output.loss(features, targets.data), len(features)
+        return self.cross_entropy(features, targets.data), len(features)
+
+    def score(self, batch: Batch, output: FrozenProjection | None = None) -> Scored:
+        """The log-probability of every word of every reply, under the frozen `output` if there is one."""
+        output = output or FrozenProjection(self.projection.weight, self.projection.bias)
+        features, targets = self._predict(batch)
+        log_probs = -output.losses(features, targets.data)
         steps = batch.reply.ids.shape[1]
         return Scored(pad(with_data(targets, log_probs), steps), pad(with_data(targets, features), steps))
 
-    def cross_entropy(self, features: Tensor, targets: Tensor, reduction: str) -> Tensor:
-        """The loss of `targets` (N,) under `features` (N, F). A target of `PAD` costs nothing."""
+    def cross_entropy(self, features: Tensor, targets: Tensor) -> Tensor:
+        """The summed loss of `targets` (N,) under `features` (N, F). A target of `PAD` costs nothing."""
         weight, bias = self.projection.weight, self.projection.bias
         return linear_cross_entropy(
-            self.dropout(features), weight, targets, linear_bias=bias, reduction=reduction, ignore_index=PAD
+            self.dropout(features), weight, targets, linear_bias=bias, reduction="sum", ignore_index=PAD
         )
 
     def look_up(self, batch: Batch) -> tuple[PackedSequence, PackedSequence, PackedSequence]:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from aelfast import kernels
 from aelfast.kernels import packing
-from aelfast.kernels.interface import Cell, Tables
+from aelfast.kernels.interface import Cell
 from aelfast.nn.embedding import check_tables, training_noise
 from aelfast.nn.functional import cell_parameters
 from aelfast.ops import _checks
@@ -41,19 +41,17 @@ class _Decoder(nn.Module, ABC):
     def _tables(self) -> tuple[Tensor, Tensor, Tensor | None]:
         """weight (V, H), embedding (V, D) and bias (V,)."""
 
-    def _run(
-        self, first_input: Tensor, state: Tensor, cell: Cell, tables: Tables, noise: Tensor, lengths: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        return rollout(
-            first_input,
-            state,
-            cell,
-            tables,
-            noise,
-            lengths,
-            self.straight_through,
-            -1 if self.end_id is None else self.end_id,
-        )
+    def _pack(self, state: Tensor) -> list[Tensor]:
+        """The back end's pack of the tables, if it serves a rollout from `state`."""
+        return []
+
+    def _place(self, word: int) -> int:
+        """The row of the tables that holds `word`."""
+        return word
+
+    def _words(self, places: Tensor, lengths: Tensor) -> Tensor:
+        """The words in rows `places` (T, B) of the tables, and zero past `lengths` (B,)."""
+        return places
 
     def forward(
         self, first_input: Tensor, state: Tensor, steps: int, lengths: Tensor | None = None
@@ -80,11 +78,14 @@ class _Decoder(nn.Module, ABC):
         noise = training_noise(self, shape, state)
         if noise is None:
             noise = state.new_zeros(shape)
-        outputs, words, lengths = self._run(first_input, state, cell, tables, noise, lengths)
+        end = -1 if self.end_id is None else self._place(self.end_id)
+        outputs, places, lengths = rollout(
+            first_input, state, cell, tables, noise, lengths, self.straight_through, end, self._pack(state)
+        )
         # Copies, since the backward pass reads all three and the caller may write to them.
         outputs, words = (
             part[:steps].transpose(0, 1).clone(memory_format=torch.contiguous_format)
-            for part in (outputs, words)
+            for part in (outputs, self._words(places, lengths))
         )
         return Rollout(outputs, words, lengths.clone())
 
@@ -138,7 +139,7 @@ class AELDecoder(_Decoder):
 class PackedDecoder(_Decoder):
     """What `AELDecoder.packed` gives. Only the cell is in its state_dict.
 
-    In bfloat16 on a CPU, words are sorted by their bias and the rollout does less work on the light ones.
+    In bfloat16, words are sorted by their bias and the rollout does less work on the light ones.
     """
 
     weight: Tensor
@@ -159,12 +160,14 @@ class PackedDecoder(_Decoder):
         weight, embedding = _checks.autocast(weight), _checks.autocast(embedding)
         self.widths = weight.shape[1], embedding.shape[1]
         buffers: dict[str, Tensor | None] = {"order": None}
-        bfloat16 = weight.dtype == embedding.dtype and kernels.takes_digest(weight.device, weight.dtype)
-        if bfloat16 and len(weight) >= packing.FEWEST_WORDS:
-            order = packing.by_prior(bias, len(weight))
+        self.pack_names: list[str] = []
+        if weight.dtype == embedding.dtype and kernels.takes_packed_rollout(weight, embedding.shape[1]):
+            order = packing.by_prior(bias, weight)
             weight, embedding, bias = weight[order], embedding[order], None if bias is None else bias[order]
             self.places = order.argsort().tolist()  # A list, so that torch.compile can look an id up.
-            buffers = {"order": order, **packing.digest(weight, embedding)._asdict()}
+            pack = kernels.recurrences(weight.device).pack(weight, embedding)
+            self.pack_names, self.pack_device = [f"pack_{n}" for n in range(len(pack))], weight.device.type
+            buffers = {"order": order, **dict(zip(self.pack_names, pack, strict=True))}
         buffers |= {"weight": packing.padded(weight), "embedding": packing.padded(embedding)}
         for name, buffer in (buffers | {"bias": None if bias is None else bias.clone()}).items():
             self.register_buffer(name, buffer, persistent=False)
@@ -172,28 +175,17 @@ class PackedDecoder(_Decoder):
     def _tables(self) -> tuple[Tensor, Tensor, Tensor | None]:
         return self.weight[:, : self.widths[0]], self.embedding[:, : self.widths[1]], self.bias
 
-    def _run(
-        self, first_input: Tensor, state: Tensor, cell: Cell, tables: Tables, noise: Tensor, lengths: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        if self.order is None:
-            return super()._run(first_input, state, cell, tables, noise, lengths)
+    def _pack(self, state: Tensor) -> list[Tensor]:
         # The module may have been moved or cast since it was packed.
-        digest = [getattr(self, name) for name in packing.Digest._fields]
-        usable = (
-            kernels.takes_digest(state.device, state.dtype)
-            and tables.weight.dtype == state.dtype == digest[2].dtype
-        )
-        end = -1 if self.end_id is None else self.places[self.end_id]
-        outputs, places, lengths = rollout(
-            first_input,
-            state,
-            cell,
-            tables,
-            noise,
-            lengths,
-            self.straight_through,
-            end,
-            digest if usable else (),
-        )
-        running = torch.arange(places.shape[0], device=places.device)[:, None] < lengths
-        return outputs, self.order[places] * running, lengths
+        if self.order is None or state.device.type != self.pack_device:
+            return []
+        usable = self.weight.dtype == state.dtype == torch.bfloat16
+        return [getattr(self, name) for name in self.pack_names] if usable else []
+
+    def _place(self, word: int) -> int:
+        return word if self.order is None else self.places[word]
+
+    def _words(self, places: Tensor, lengths: Tensor) -> Tensor:
+        if self.order is None:
+            return places
+        return self.order[places] * (torch.arange(places.shape[0], device=places.device)[:, None] < lengths)

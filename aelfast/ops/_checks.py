@@ -13,8 +13,8 @@ class ArgumentError(ValueError, RuntimeError):
 
 
 def _autocasting(tensor: Tensor) -> bool:
-    device = tensor.device.type
-    return device != "meta" and tensor.dtype in _FLOATS[:3] and torch.is_autocast_enabled(device)
+    device = "cpu" if tensor.is_cpu else tensor.device.type
+    return device != "meta" and torch.is_autocast_enabled(device) and tensor.dtype in _FLOATS[:3]
 
 
 def autocast(tensor: Tensor) -> Tensor:
@@ -36,15 +36,16 @@ def expect(name: str, tensor: Tensor, shape: tuple[int | None, ...], lead_name: 
     """Check a tensor's shape, in which None is any size, and that it is on the device of `lead`."""
     if not isinstance(tensor, Tensor):
         raise ArgumentError(f"{name} must be a tensor, not {type(tensor).__name__}")
-    if tensor.dim() != len(shape) or any(
-        want is not None and have != want for have, want in zip(tensor.shape, shape, strict=True)
-    ):
+    fits = tensor.dim() == len(shape)
+    for have, want in zip(tensor.shape, shape):  # noqa: B905
+        fits = fits and (want is None or have == want)
+    if not fits:
         wanted = ", ".join("any" if size is None else str(size) for size in shape)
         raise ArgumentError(
             f"{name} has shape {tuple(tensor.shape)}, but needs ({wanted}) "
             f"to go with {lead_name} of shape {tuple(lead.shape)} and the other arguments"
         )
-    if tensor.device != lead.device:
+    if not (tensor.is_cpu and lead.is_cpu) and tensor.device != lead.device:
         raise ArgumentError(f"{name} is on {tensor.device}, but {lead_name} is on {lead.device}")
 
 
@@ -83,7 +84,12 @@ def projection(
         raise ArgumentError(f"{names[1]} of shape {tuple(weight.shape)} is empty")
     if bias is not None:
         bias = operand(names[2], bias, (weight.shape[0],), names[0], hidden, table=True)
-    return hidden.reshape(-1, hidden.shape[-1]), weight, bias
+    return hidden if hidden.dim() == 2 else hidden.reshape(-1, hidden.shape[-1]), weight, bias
+
+
+def as_given(result: Tensor, hidden: Tensor) -> Tensor:
+    """`result` (N, ...) with the leading dimensions that `hidden` (..., H) had."""
+    return result if hidden.dim() == 2 else result.reshape((*hidden.shape[:-1], *result.shape[1:]))
 
 
 def lengths_of(name: str, lengths: Tensor | list[int], lead_name: str, lead: Tensor) -> Tensor:

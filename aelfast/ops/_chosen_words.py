@@ -29,7 +29,7 @@ def gradients(
     if scale != 1.0:
         hidden, bias = hidden * scale, None if bias is None else bias.to(grad.dtype) * scale
     # The first word's log-probability is minus a cross-entropy. The others differ from it by two logits.
-    found = cross_entropy(hidden, weight, bias, ids[:, 0], -grad.sum(1), 0.0, True, needs)
+    found = cross_entropy(hidden, weight, bias, ids[:, 0], -grad.sum(1), 0.0, True, needs, False)
     d_hidden, d_weight, d_bias = asked(found[1:], needs)
     shares = torch.cat([-grad[:, 1:].sum(1, keepdim=True), grad[:, 1:]], 1)
     if d_hidden is not None:

@@ -4,28 +4,69 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from aelfast.kernels.interface import Gradients
 
 _LIBRARY = torch.library.Library("aelfast", "FRAGMENT")
+_PLAIN = Tensor, nn.Parameter
 
 
-def define(kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    """Register `kernel`, whose annotations give the schema, as torch.ops.aelfast.<its name>.
+def is_plain(*args: Any) -> bool:
+    """Whether `args` are ordinary tensors in an eager program, which no tracer, mode or profiler watches."""
+    if (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or torch.autograd._profiler_enabled()
+    ):
+        return False
+    for arg in args:
+        if isinstance(arg, Tensor) and (type(arg) not in _PLAIN or arg.is_meta or arg.is_neg()):
+            return False
+    return True
 
-    torch.library.custom_op would do the same, but imports the whole compiler on an op's first call.
+
+class Op:
+    """`kernel`, whose annotations give the schema, as torch.ops.aelfast.<its name>.
+
+    torch.library.custom_op would register it too, but imports the whole compiler on an op's first call. Plain
+    calls skip the dispatcher, which would take longer than a small kernel does.
     """
-    name = kernel.__name__.lstrip("_")
-    schema = torch.library.infer_schema(kernel, mutates_args=())
-    _LIBRARY.define(name + schema, tags=torch.Tag.pt2_compliant_tag)
-    _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
-    _LIBRARY.impl(name, fake, "Meta")
-    return getattr(torch.ops.aelfast, name).default
 
+    def __init__(self, kernel: Callable[..., Any], fake: Callable[..., Any]) -> None:
+        name = kernel.__name__.lstrip("_")
+        schema = torch.library.infer_schema(kernel, mutates_args=())
+        _LIBRARY.define(name + schema, tags=torch.Tag.pt2_compliant_tag)
+        _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
+        _LIBRARY.impl(name, fake, "Meta")
+        self.kernel = kernel
+        self.registered = self.recorded = getattr(torch.ops.aelfast, name).default
 
-def differentiate(op: Any, save: Callable[..., None], backward: Callable[..., Any]) -> None:
-    torch.library.register_autograd(op, backward, setup_context=save, lib=_LIBRARY)
+    def __call__(self, *args: Any) -> Any:
+        if not is_plain(*args):
+            return self.registered(*args)
+        if not (torch.is_grad_enabled() and any(getattr(arg, "requires_grad", False) for arg in args)):
+            return self.kernel(*args)
+        return self.recorded(*args)
+
+    def differentiate(self, save: Callable[..., None], backward: Callable[..., Any]) -> None:
+        torch.library.register_autograd(self.registered, backward, setup_context=save, lib=_LIBRARY)
+
+        def forward(ctx: Any, *args: Any) -> Any:
+            output = self.kernel(*args)
+            save(ctx, args, output)
+            return output if isinstance(output, Tensor) else tuple(output)
+
+        def gradients(ctx: Any, *grads: Tensor) -> Any:
+            return tuple(None if isinstance(found, list) else found for found in backward(ctx, *grads))
+
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(gradients)}
+        function: Any = type(
+            self.kernel.__name__.title().replace("_", ""), (torch.autograd.Function,), methods
+        )
+        self.recorded = function.apply
 
 
 def filled(gradients: Gradients, like: Tensor) -> Any:

@@ -11,7 +11,7 @@ from aelfast import kernels
 from aelfast.kernels import reference
 from aelfast.kernels.interface import Soft, Tables, wide
 from aelfast.ops import _checks
-from aelfast.ops._registry import asked, define, differentiate, filled, through_formula
+from aelfast.ops._registry import Op, asked, filled, through_formula
 
 _Four = tuple[Tensor, Tensor, Tensor, Tensor]
 
@@ -25,12 +25,12 @@ def approximate_embedding(
     """
     rows, tables = checked_tables(hidden, weight, embedding, bias, temperature)
     learning = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (rows, *tables[:3]))
-    if learning and kernels.keeps_probabilities(rows, tables.weight, tables.embedding):
+    if learning and kernels.keeps_probabilities(rows, tables.weight, embedding.shape[1]):
         expected = reference.approximate_embedding(rows, *tables)
     else:
-        expected = soft_embed(rows, *tables)[0]
-    # A copy, since the backward pass reads `expected` and the caller may write to the result.
-    return expected.to(rows.dtype, copy=True).reshape(*hidden.shape[:-1], embedding.shape[1])
+        # A copy, since the backward pass reads the original and the caller may write to the result.
+        expected = soft_embed(rows, *tables)[0].to(rows.dtype, copy=True)
+    return _checks.as_given(expected, hidden)
 
 
 def checked_tables(
@@ -102,6 +102,6 @@ def _backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
     return *asked(soft_embed_backward(*inputs, ctx.scale, soft, grad, needs), needs), None
 
 
-soft_embed = define(_soft_embed, _empty_soft)
-soft_embed_backward = define(_soft_embed_backward, _empty_gradients)
-differentiate(soft_embed, _save, _backward)
+soft_embed = Op(_soft_embed, _empty_soft)
+soft_embed_backward = Op(_soft_embed_backward, _empty_gradients)
+soft_embed.differentiate(_save, _backward)

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from aelfast import kernels
-from aelfast.ops._registry import define, differentiate
+from aelfast.ops._registry import Op
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -34,7 +34,5 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     )
 
 
-native_linear = define(
-    _native_linear, lambda input, weight, _: input.new_empty(input.shape[0], weight.shape[0])
-)
-differentiate(native_linear, _save, _backward)
+native_linear = Op(_native_linear, lambda input, weight, _: input.new_empty(input.shape[0], weight.shape[0]))
+native_linear.differentiate(_save, _backward)

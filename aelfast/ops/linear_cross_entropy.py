@@ -1,17 +1,18 @@
 """The vocabulary loss, without the rows × V tensor of logits."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from aelfast import kernels
 from aelfast.kernels import reference
-from aelfast.kernels.interface import Gradients, wide
+from aelfast.kernels.interface import FEW_ROWS, Gradients, wide
 from aelfast.ops import _checks
-from aelfast.ops._registry import asked, define, differentiate, filled, through_formula
+from aelfast.ops._registry import Op, asked, filled, is_plain, through_formula
 
 
 def linear_cross_entropy(
@@ -40,37 +41,56 @@ def linear_cross_entropy(
     if not 0 <= label_smoothing <= 1:
         raise _checks.ArgumentError(f"label_smoothing must lie between 0 and 1, not {label_smoothing}")
 
-    ids = checked_target(
-        target.reshape(-1).long(), table.shape[0], -100 if ignore_index is None else ignore_index
-    )
-    row_weight = (ids >= 0).to(wide(hidden.dtype))
     if weight is not None:
         _checks.expect("weight", weight, (table.shape[0],), "input", input)
         if label_smoothing:
             raise _checks.ArgumentError("weight and label_smoothing cannot be used together")
+
+    ids = checked_target(
+        target.reshape(-1).long(), table.shape[0], -100 if ignore_index is None else ignore_index
+    )
+    if torch.is_grad_enabled() and weight is None and kernels.keeps_probabilities(hidden, table):
+        logits = reference.logits(hidden, table, bias).to(wide(hidden.dtype))
+        loss = F.cross_entropy(
+            logits, ids, ignore_index=-1, reduction=reduction, label_smoothing=label_smoothing
+        )
+        return loss.reshape(target.shape) if reduction == "none" else loss
+
+    row_weight = (ids >= 0).to(wide(hidden.dtype))
+    if weight is not None:
         row_weight = row_weight * weight.detach()[ids].to(row_weight.dtype)
+    if reduction == "mean":
+        total = row_weight.sum()
+        row_weight = row_weight / total.masked_fill(total == 0, 1.0)
 
     # The upstream gradient of a sum is one number, so its gradients can be made along with the loss.
-    early = reduction != "none" and torch.is_grad_enabled()
+    early = reduction != "none" and torch.is_grad_enabled() and not _narrow(hidden, table)
     needs = [early and tensor is not None and tensor.requires_grad for tensor in (hidden, table, bias)]
-    loss = cross_entropy(hidden, table, bias, ids, row_weight, label_smoothing, reduction != "none", needs)[0]
+    summed = reduction != "none"
+    loss = cross_entropy(hidden, table, bias, ids, row_weight, label_smoothing, summed, needs, False)[0]
     if reduction == "none":
         return loss.reshape(target.shape)
-    if reduction == "sum":
-        return loss
-    total = row_weight.sum()
     # With nothing to average, torch's loss is NaN and its gradients are zero.
-    return loss / torch.where(total == 0, 1.0, total) + torch.where(total == 0, torch.nan, 0.0)
+    return loss + (total - total) / total if reduction == "mean" else loss
+
+
+def _narrow(hidden: Tensor, weight: Tensor) -> bool:
+    """With few rows, forming the logits again costs less than a pass over a wide gradient of the weight."""
+    narrow = weight.requires_grad and weight.dtype.itemsize == 2
+    return narrow and is_plain(hidden) and hidden.shape[0] <= FEW_ROWS  # A traced program takes any rows.
 
 
 def _checked_target(target: Tensor, words: int, ignore_index: int) -> Tensor:
     ignored = target == ignore_index
-    valid = ignored | ((target >= 0) & (target < words))
+    counted = target.masked_fill(ignored, 0)
+    inside = counted.clamp(0, words - 1)
     if target.device.type != "cpu":
-        torch._assert_async(valid.all(), "a target lies outside the vocabulary")
-    elif not valid.all():
-        raise IndexError(f"target {target[~valid][0]} is out of bounds for a vocabulary of {words} words")
-    return torch.where(valid & ~ignored, target, -1).contiguous()
+        torch._assert_async((inside == counted).all(), "a target lies outside the vocabulary")
+    elif not inside.equal(counted):
+        raise IndexError(
+            f"target {target[inside != counted][0]} is out of bounds for a vocabulary of {words} words"
+        )
+    return inside.masked_fill_(ignored, -1).contiguous()
 
 
 def _cross_entropy(
@@ -82,14 +102,15 @@ def _cross_entropy(
     smoothing: float,
     summed: bool,
     needs: Sequence[bool],
+    narrow: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The weighted losses or their sum, and the sum's wide gradients for (hidden, weight, bias)."""
+    """The weighted losses or their sum, and the sum's gradients for (hidden, weight, bias): see `Sweeps`."""
     if len(hidden) == 0:
-        empty = _empty_results(hidden, weight, bias, target, row_weight, smoothing, summed, needs)
+        empty = _empty_results(hidden, weight, bias, target, row_weight, smoothing, summed, needs, narrow)
         return tuple(part.zero_() for part in empty)  # type: ignore[return-value]
     back_end = kernels.sweeps(hidden)
     losses, lse, gradients = back_end.cross_entropy(
-        hidden, weight, bias, target, row_weight, smoothing, needs
+        hidden, weight, bias, target, row_weight, smoothing, needs, narrow
     )
     if smoothing:
         mean_logit = (hidden * weight.mean(0, dtype=lse.dtype)).sum(1)
@@ -102,10 +123,11 @@ def _cross_entropy(
 
 
 def _empty_results(*args: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    *inputs, _, row_weight, _, summed, needs = args
+    *inputs, _, row_weight, _, summed, needs, narrow = args
     d_hidden, d_weight, d_bias = (
         row_weight.new_empty(like.shape if need else 0) for like, need in zip(inputs, needs, strict=True)
     )
+    d_weight = d_weight.to(inputs[1].dtype) if narrow and needs[1] else d_weight
     return row_weight.new_empty(() if summed else row_weight.shape), d_hidden, d_weight, d_bias
 
 
@@ -113,11 +135,19 @@ def _scaled(gradient: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
     return kernels.scaled(gradient, factor, dtype)
 
 
+def _scaled_in_place(gradient: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+    if dtype != gradient.dtype:
+        return kernels.scaled(gradient, factor, dtype)
+    # Through `data`, since the saved tensor's version must not change.
+    return gradient if factor.is_cpu and factor.item() == 1 else gradient.data.mul_(factor)
+
+
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.save_for_backward(*inputs[:5], *output[1:])
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
-    ctx.smoothing, _, ctx.ready = inputs[5:]
+    ctx.smoothing, _, ctx.ready = inputs[5:8]
+    ctx.used_up = False
 
 
 def _backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
@@ -130,17 +160,24 @@ def _backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, .
         gradients = through_formula(
             partial(reference.cross_entropy, target=target, smoothing=ctx.smoothing), inputs, needs, upstream
         )
-    elif all(ready or not need for ready, need in zip(ctx.ready, needs, strict=True)):
-        parts = zip((d_hidden, d_weight, d_bias), inputs, needs, strict=True)
-        gradients = tuple(scaled(part, grad, like.dtype) if need else None for part, like, need in parts)
+    elif all(made or not need for made, need in zip(ctx.ready, needs, strict=True)):
+        ready = d_hidden, d_weight, d_bias
+        if ctx.used_up:  # By an earlier pass through a retained graph.
+            ready = cross_entropy(*inputs, target, row_weight, ctx.smoothing, True, needs, False)[1:]
+        scale: Callable[..., Tensor] = scaled
+        if is_plain(grad, d_weight):
+            scale, ctx.used_up = _scaled_in_place, True
+        parts = zip(ready, inputs, needs, strict=True)
+        gradients = tuple(scale(part, grad, like.dtype) if need else None for part, like, need in parts)
     else:
-        gradients = asked(
-            cross_entropy(*inputs, target, row_weight * grad, ctx.smoothing, True, needs)[1:], needs
+        found = cross_entropy(
+            *inputs, target, row_weight * grad, ctx.smoothing, True, needs, _narrow(*inputs[:2])
         )
-    return *gradients, None, None, None, None, None
+        gradients = asked(found[1:], needs)
+    return *gradients, *(None,) * 6
 
 
-checked_target = define(_checked_target, lambda target, *_: target.new_empty(target.shape))
-scaled = define(_scaled, lambda gradient, _, dtype: gradient.new_empty(gradient.shape, dtype=dtype))
-cross_entropy = define(_cross_entropy, _empty_results)
-differentiate(cross_entropy, _save, _backward)
+checked_target = Op(_checked_target, lambda target, *_: target.new_empty(target.shape))
+scaled = Op(_scaled, lambda gradient, _, dtype: gradient.new_empty(gradient.shape, dtype=dtype))
+cross_entropy = Op(_cross_entropy, _empty_results)
+cross_entropy.differentiate(_save, _backward)

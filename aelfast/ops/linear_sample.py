@@ -8,7 +8,7 @@ from torch import Tensor
 from aelfast import kernels
 from aelfast.kernels.interface import wide
 from aelfast.ops import _checks, _chosen_words
-from aelfast.ops._registry import define, differentiate
+from aelfast.ops._registry import Op
 
 
 def linear_sample(
@@ -39,7 +39,7 @@ def linear_sample(
     else:
         uniform = torch.rand(shape, dtype=dtype, device=hidden.device)
     log_probs, ids = sample(rows, weight, bias, _checks.inverse(temperature), uniform.reshape(-1).to(dtype))
-    return log_probs.reshape(shape), ids.reshape(shape)
+    return _checks.as_given(log_probs, hidden), _checks.as_given(ids, hidden)
 
 
 def _sample(
@@ -70,5 +70,5 @@ def _backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
     )
 
 
-sample = define(_sample, _empty)
-differentiate(sample, _save, _backward)
+sample = Op(_sample, _empty)
+sample.differentiate(_save, _backward)

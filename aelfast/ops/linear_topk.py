@@ -8,7 +8,7 @@ from torch import Tensor
 from aelfast import kernels
 from aelfast.kernels.interface import wide
 from aelfast.ops import _checks, _chosen_words
-from aelfast.ops._registry import define, differentiate
+from aelfast.ops._registry import Op
 
 
 def linear_topk(hidden: Tensor, weight: Tensor, k: int, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -20,7 +20,7 @@ def linear_topk(hidden: Tensor, weight: Tensor, k: int, bias: Tensor | None = No
     if not 0 <= k <= weight.shape[0]:
         raise _checks.ArgumentError(f"k={k} is out of range: weight has {weight.shape[0]} words")
     log_probs, ids = topk(rows, weight, bias, k)
-    return log_probs.reshape(*hidden.shape[:-1], k), ids.reshape(*hidden.shape[:-1], k)
+    return _checks.as_given(log_probs, hidden), _checks.as_given(ids, hidden)
 
 
 def _topk(hidden: Tensor, weight: Tensor, bias: Tensor | None, k: int) -> tuple[Tensor, Tensor]:
@@ -45,5 +45,5 @@ def _backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
     return *_chosen_words.gradients(hidden, weight, bias, 1.0, ids, grad, ctx.needs_input_grad[:3]), None
 
 
-topk = define(_topk, _empty)
-differentiate(topk, _save, _backward)
+topk = Op(_topk, _empty)
+topk.differentiate(_save, _backward)

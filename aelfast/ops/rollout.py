@@ -9,8 +9,7 @@ from torch import Tensor
 from aelfast import kernels
 from aelfast.kernels import reference
 from aelfast.kernels.interface import Cell, Gradients, Tables, Trace, TraceGradients, wide
-from aelfast.kernels.packing import Digest
-from aelfast.ops._registry import asked, define, differentiate, through_formula
+from aelfast.ops._registry import Op, asked, through_formula
 from aelfast.ops.approximate_embedding import soft_embed, soft_embed_backward
 from aelfast.ops.linear import linear
 
@@ -27,19 +26,18 @@ def rollout(
     lengths: Tensor,
     hard: bool,
     end_id: int,
-    digest: Sequence[Tensor] = (),
+    pack: Sequence[Tensor] = (),
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Embeddings (T, B, D), top words (T, B) and lengths (B,): see `Recurrences.rollout`.
 
-    The caller has checked shapes and dtypes, and T is at least 1. `hard` is straight-through. `digest` is
-    that of packed tables, if `kernels.takes_digest`.
+    The caller has checked shapes and dtypes, and T is at least 1. `hard` is straight-through. `pack` is
+    the back end's own, if `kernels.takes_packed_rollout`.
     """
     if state.shape[0] and kernels.takes_rollout(
         state.device, state.dtype, state.shape[1], first_input.shape[1]
     ):
-        return fused_rollout(first_input, state, *cell, *tables, noise, lengths, hard, end_id, list(digest))[
-            :3
-        ]
+        trace = fused_rollout(first_input, state, *cell, *tables, noise, lengths, hard, end_id, list(pack))
+        return trace[:3]
 
     # As in the kernels, the state stays wide from step to step.
     dtype, loop = state.dtype, wide(state.dtype)
@@ -70,29 +68,23 @@ def _fused_rollout(
     lengths: Tensor,
     hard: bool,
     end_id: int,
-    digest: Sequence[Tensor],
+    pack: Sequence[Tensor],
 ) -> _Ten:
-    """The trace, and the record that goes with `digest`."""
+    """The trace, and the record that goes with `pack`."""
     cell, tables = Cell(weight_ih, weight_hh, bias_ih, bias_hh), Tables(weight, embedding, bias, scale)
-    arguments, record = (
-        (first_input, state, cell, tables, noise, lengths, hard, end_id),
-        _record(digest, noise),
-    )
-    if digest:
-        return *kernels.native.recurrences.rollout(*arguments, [*digest, record]), record
-    return *kernels.recurrences(state.device).rollout(*arguments), record
+    back_end, record = kernels.recurrences(state.device), _record(pack, first_input, noise)
+    return *back_end.rollout(
+        first_input, state, cell, tables, noise, lengths, hard, end_id, pack, record
+    ), record
 
 
-def _record(digest: Sequence[Tensor], noise: Tensor) -> Tensor:
-    return (
-        Digest(*digest).record(noise.shape[0], noise.shape[1])
-        if digest
-        else noise.new_empty(0, dtype=torch.int64)
-    )
+def _record(pack: Sequence[Tensor], first_input: Tensor, noise: Tensor) -> Tensor:
+    size = kernels.recurrences(noise.device).record_size(pack, first_input.shape[1]) if pack else 0
+    return noise.new_empty(*noise.shape[:2], size, dtype=torch.float32)
 
 
 def _empty_trace(first_input: Tensor, *args: Any) -> _Ten:
-    return *Trace.empty(first_input, args[-5]), _record(args[-1], args[-5])
+    return *Trace.empty(first_input, args[-5]), _record(args[-1], first_input, args[-5])
 
 
 def _fused_rollout_backward(
@@ -103,13 +95,12 @@ def _fused_rollout_backward(
     embedding: Tensor,
     bias: Tensor | None,
     scale: float,
-    packed: Sequence[Tensor],
+    pack: Sequence[Tensor],
+    record: Tensor,
     grad: Tensor,
 ) -> _Five:
-    arguments = Trace(*trace), state, Cell(*cell), Tables(weight, embedding, bias, scale), grad
-    if packed:
-        return kernels.native.recurrences.rollout_backward(*arguments, packed)
-    return kernels.recurrences(state.device).rollout_backward(*arguments)
+    back_end, tables = kernels.recurrences(state.device), Tables(weight, embedding, bias, scale)
+    return back_end.rollout_backward(Trace(*trace), state, Cell(*cell), tables, grad, pack, record)
 
 
 def _empty_gradients(trace: Any, state: Tensor, *args: Any) -> _Five:
@@ -147,11 +138,11 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: _Ten) -> None:
     ctx.save_for_backward(*inputs[:9], inputs[10], *output[:9], *inputs[14], output[9])
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
-    ctx.scale, ctx.hard, ctx.digest_size = inputs[9], inputs[12], len(inputs[14])
+    ctx.scale, ctx.hard, ctx.pack_size = inputs[9], inputs[12], len(inputs[14])
 
 
 def _backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Any, ...]:
-    constants = *(None,) * 5, [None] * ctx.digest_size
+    constants = *(None,) * 5, [None] * ctx.pack_size
     if grad is None:
         return *(None,) * 9, *constants
     saved, needs = ctx.saved_tensors, ctx.needs_input_grad
@@ -161,7 +152,7 @@ def _backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Any, ...]:
 
     tables = Tables(saved[6], saved[7], saved[8], ctx.scale)
     projected, recurrent, d_outputs, d_first, d_state = fused_rollout_backward(
-        trace, state, cell, *tables, saved[19:] if ctx.digest_size else [], grad
+        trace, state, cell, *tables, saved[19:-1], saved[-1], grad
     )
 
     def weight_gradient(d_gates: Tensor, first: Tensor, later: Tensor) -> Tensor:
@@ -179,6 +170,6 @@ def _backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Any, ...]:
     )
 
 
-fused_rollout = define(_fused_rollout, _empty_trace)
-fused_rollout_backward = define(_fused_rollout_backward, _empty_gradients)
-differentiate(fused_rollout, _save, _backward)
+fused_rollout = Op(_fused_rollout, _empty_trace)
+fused_rollout_backward = Op(_fused_rollout_backward, _empty_gradients)
+fused_rollout.differentiate(_save, _backward)

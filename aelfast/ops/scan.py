@@ -10,7 +10,7 @@ from aelfast import kernels
 from aelfast.kernels import reference
 from aelfast.kernels.interface import Attention, Scan, ScanGradients
 from aelfast.ops._checks import ArgumentError
-from aelfast.ops._registry import define, differentiate, through_formula
+from aelfast.ops._registry import Op, through_formula
 from aelfast.ops.linear import linear
 
 _Five = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
@@ -146,6 +146,6 @@ def _backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
     )
 
 
-fused_scan = define(_fused_scan, _empty_scan)
-fused_scan_backward = define(_fused_scan_backward, _empty_gradients)
-differentiate(fused_scan, _save, _backward)
+fused_scan = Op(_fused_scan, _empty_scan)
+fused_scan_backward = Op(_fused_scan_backward, _empty_gradients)
+fused_scan.differentiate(_save, _backward)

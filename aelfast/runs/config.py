@@ -123,9 +123,9 @@ class AdversarialConfig(StageConfig):
 
 @dataclass(frozen=True)
 class AelConfig(AdversarialConfig):
-    min_steps: Count = 400
-    learning_rate: Rate = 4e-4
-    decay: Share = 0.5
+    min_steps: Count = 600
+    learning_rate: Rate = 7e-4
+    decay: Share = 1.0
     # "fool" is -log D(generated); "features" is the paper's distance between pooled features.
     loss: Literal["fool", "features"] = "fool"
     straight_through: bool = True
@@ -134,9 +134,11 @@ class AelConfig(AdversarialConfig):
     # A generated reply ends at its own end word, or else at the length of the real reply.
     stop_at_end: bool = True
     discriminator_every: Positive = 1
-    mle_weight: Amount = 10.0
+    mle_weight: Amount = 14.0
     # The beam's replies are teacher-forced too, with minus this share of `mle_weight`.
-    search_weight: Share = 0.35
+    search_weight: Share = 0.8
+    # A word counts by half if the beam has lately used its bigram this often. At 0, all count in full.
+    search_count: Amount = 3.0
 
 
 @dataclass(frozen=True)

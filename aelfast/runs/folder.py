@@ -13,9 +13,8 @@ from aelfast.errors import UserError
 from aelfast.runs import schema
 from aelfast.runs.config import Config, StageName
 from aelfast.runs.files import read_tensors
+from aelfast.runs.migration import FORMAT_VERSION, IMPLIED
 from aelfast.text.codec import Codec
-
-FORMAT_VERSION = 1
 
 MANIFEST = "run.json"
 WEIGHTS = "model.safetensors"
@@ -67,12 +66,12 @@ class Run:
             content = json.loads(file.read_bytes())
             if not isinstance(content, dict) or not {"format_version", "config"} <= content.keys():
                 raise ValueError("it has no format_version and config")
-            if content["format_version"] == FORMAT_VERSION:
-                return cls(folder, schema.build(Manifest, schema.flatten(content)))
+            if (version := content["format_version"]) in list(IMPLIED):
+                return cls(folder, schema.build(Manifest, IMPLIED[version] | schema.flatten(content)))
         except (ValueError, RecursionError) as error:
             raise UserError(f"{file} is damaged, or not aelfast's: {error}") from None
         raise UserError(
-            f"{folder} has format version {content['format_version']!r}, and this aelfast reads version "
+            f"{folder} has format version {version!r}, and this aelfast reads versions up to "
             f"{FORMAT_VERSION}; upgrade aelfast"
         )
 

@@ -42,7 +42,7 @@ class Progress:
 
 class Checkpoint(NamedTuple):
     progress: Progress
-    # "weights", "best" (the trained parameters at `best_step`), and each optimiser's state by its name.
+    # "weights", "best" (those trained, at `best_step`), the stage's "memory", and each optimiser's state.
     parts: dict[str, dict[str, Tensor]]
 
 

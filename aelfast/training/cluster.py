@@ -92,8 +92,12 @@ class Cluster:
         shares = gather_object([mine])
         return [shares[index % self.size][index // self.size] for index in range(len(items))]
 
+    def total(self, values: Tensor) -> Tensor:
+        """The sum over the processes."""
+        return self.accelerator.reduce(values, "sum") if self.size > 1 else values
+
     def sum(self, values: Tensor) -> list[float]:
-        return (self.accelerator.reduce(values, "sum") if self.size > 1 else values).tolist()
+        return self.total(values).tolist()
 
     def any(self, condition: bool) -> bool:
         """Whether `condition` holds in any process."""

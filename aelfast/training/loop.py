@@ -35,6 +35,8 @@ class Loop:
         self.stepper = Stepper(stage, cluster)
         for name, optimizer in self.stepper.optimizers.items():
             optimizer.load_state(checkpoint.parts.get(name, {}))
+        for name, saved in checkpoint.parts.get("memory", {}).items():
+            stage.memory()[name].copy_(saved)
         self.best: dict[str, Tensor] = checkpoint.parts.get("best", {})
         self.total = min(stage.planned_steps(), stage.config.training.max_steps or stage.planned_steps())
         self._window: list[Result] = []
@@ -149,7 +151,11 @@ class Loop:
     def save(self) -> bool:
         started = self._tick()
         parts = {name: optimizer.state() for name, optimizer in self.stepper.optimizers.items()}
-        parts |= {"weights": self.stage.networks.state_dict(), "best": self.best}
+        parts |= {
+            "weights": self.stage.networks.state_dict(),
+            "best": self.best,
+            "memory": self.stage.memory(),
+        }
         saved = self.output is not None and self.output.save(Checkpoint(self.progress, parts))
         # A large model is saved less often, so that saving takes about a fiftieth of the time at most.
         now, interval = time.monotonic(), self.stage.config.machine.checkpoint_seconds

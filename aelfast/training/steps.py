@@ -57,6 +57,7 @@ class Stepper:
                 finite = self._update(rate_share, finite)
             for name, value in losses.items():
                 values[name].append(value)
+        self.stage.end_step()
         return Result({name: sum(found) / len(found) for name, found in values.items()}, tokens, finite)
 
     def add_gradients(self, phase: Phase, rows: np.ndarray) -> tuple[dict[str, float], Totals]:
@@ -67,6 +68,7 @@ class Stepper:
         totals, mine = Totals.of(parts), parts[cluster.rank :: cluster.size]
         # A process with no share of a tiny batch must still take part in the sums.
         weight, mine = (1.0, mine) if mine else (0.0, parts[:1])
+        totals = totals._replace(spare=not weight)
         sums: dict[str, Tensor] = {}
         for index, part in enumerate(mine, 1):
             compute = partial(phase.loss, part.to(cluster.device), totals)

@@ -10,7 +10,8 @@ import torch
 from aelfast import models
 from aelfast.errors import UserError
 from aelfast.runs import Config, Run, Summary
-from aelfast.runs.folder import Manifest
+from aelfast.runs.folder import MANIFEST, Manifest
+from aelfast.runs.migration import kept_defaults
 from aelfast.text.corpus import Corpus, prepare
 from aelfast.text.readers import ReadOptions
 from aelfast.training.checkpoints import Checkpoint, Progress
@@ -48,9 +49,11 @@ def train(job: Job) -> Run | None:
     if job.origin and job.origin.resolve() == job.out.resolve():
         raise UserError("--from and --out are the same folder; to resume a run, leave out --from")
     settings = ({"training.by_heart": False} if job.valid else {}) | job.settings
-    config = resolve(
-        job.recipe, settings, demo=list(job.data) == ["demo"], origin=origin.run.config if origin else None
-    )
+    demo, inherited = list(job.data) == ["demo"], origin.run.config if origin else None
+    config = resolve(job.recipe, settings, demo=demo, origin=inherited)
+    if not job.overwrite and (job.out / MANIFEST).is_file():
+        settings |= kept_defaults(Run.open(job.out).config, config, settings)
+        config = resolve(job.recipe, settings, demo=demo, origin=inherited)
     trainer = Trainer(job, config, origin)
     try:
         return trainer.run()

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from aelfast.decoding import DecodeConfig, Decoder
 from aelfast.evaluation import metrics
-from aelfast.models import Networks
 from aelfast.runs.config import TrainingConfig
 from aelfast.text.batches import Batch
 from aelfast.text.pairs import PairSet
@@ -57,10 +56,8 @@ class Validation:
         )
         return perplexity(float(total / count))
 
-    def replies(self, networks: Networks, decoding: DecodeConfig) -> list[list[int]]:
+    def replies(self, decoder: Decoder, decoding: DecodeConfig) -> list[list[int]]:
         """The ids of the reply to each of `reply_rows`."""
-        language_model = networks.language_model if decoding.mmi_weight else None
-        decoder = Decoder(networks.generator, language_model, self.cluster.dtype)
 
         def answer(rows: np.ndarray) -> list[list[int]]:
             found = decoder.reply(self.batch(rows).query, decoding, np.random.default_rng(rows))
@@ -68,13 +65,13 @@ class Validation:
 
         return list(chain.from_iterable(self.map(answer, self.reply_rows)))
 
-    def reply_scores(self, networks: Networks, decoding: DecodeConfig) -> Scores:
+    def reply_scores(self, decoder: Decoder, decoding: DecodeConfig) -> Scores:
         """Diversity, length, repetition and relevance, on the model's own units and embeddings."""
-        replies = self.replies(networks, decoding)
+        replies = self.replies(decoder, decoding)
         real = self.pairs.batch(self.reply_rows).reply
         references = [ids[: n - 1] for ids, n in zip(real.ids.tolist(), real.lengths.tolist(), strict=True)]
         used = sorted(set(chain(*replies, *references)))
-        table = networks.generator.embedding.weight.detach()[used].cpu().numpy()
+        table = decoder.tables.models[0].embedding.weight.detach()[used].cpu().numpy()
         bigrams = [list(pairwise(reply)) for reply in replies]
         count = sum(map(len, bigrams))
         return {

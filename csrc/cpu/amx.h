@@ -1,4 +1,4 @@
-// The bfloat16 matmul on Intel's tile registers: 32 × 32 results at a time, in tiles 0 to 3, from two left
+// The bfloat16 and 8-bit matmuls on Intel's tile registers: 32 × 32 results at a time, in tiles 0 to 3, from two left
 // tiles (4, 5) and two right tiles (6, 7). Included by matmul.h.
 #pragma once
 
@@ -28,6 +28,10 @@ AELFAST_INLINE void tile_store(float* to, Index bytes) {
 template <int C, int A, int B>
 AELFAST_INLINE void tile_dot() {
   asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(C), "i"(A), "i"(B));
+}
+template <int C, int A, int B>
+AELFAST_INLINE void tile_dot_bytes() {
+  asm volatile("tdpbusd %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(C), "i"(A), "i"(B));
 }
 #endif
 
@@ -75,8 +79,14 @@ AELFAST_INLINE void tile_load(const TileSource& source) {
   tile_load<T>(source.data, source.bytes);
 }
 
-template <>
-void matmul<BF16>(Index rows, const Left& a, const Right& b, const Product& c, Ahead& ahead, Index calls) {
+template <bool Bytes, int C, int A, int B>
+AELFAST_INLINE void tile_dot() {
+  Bytes ? tile_dot_bytes<C, A, B>() : tile_dot<C, A, B>();
+}
+
+// With `Bytes`, the depth is at most 256 words: beyond that, sums are added as floats.
+template <bool Bytes>
+void tile_matmul(Index rows, const Left& a, const Right& b, const Product& c, Ahead& ahead, Index calls) {
   constexpr Index kSteps = 16;  // Tiles of depth that are staged at a time.
   const TileSession session;
   Vec left_staging[kSteps][2][kSide], right_staging[2][kSide], result[2 * kSide][2];
@@ -97,10 +107,10 @@ void matmul<BF16>(Index rows, const Left& a, const Right& b, const Product& c, A
         const bool broad = col + kSide < b.cols;
         tile_zero<0>(), tile_zero<1>(), tile_zero<2>(), tile_zero<3>();
         for (Index s = 0, k = first; s < steps; ++s, k += kSide) {
-          tile_load<4>(left[s][0]), tile_load<6>(right_tile(b, k, col, right_staging[0])), tile_dot<0, 4, 6>();
-          if (broad) tile_load<7>(right_tile(b, k, col + kSide, right_staging[1])), tile_dot<1, 4, 7>();
-          if (tall) tile_load<5>(left[s][1]), tile_dot<2, 5, 6>();
-          if (tall && broad) tile_dot<3, 5, 7>();
+          tile_load<4>(left[s][0]), tile_load<6>(right_tile(b, k, col, right_staging[0])), tile_dot<Bytes, 0, 4, 6>();
+          if (broad) tile_load<7>(right_tile(b, k, col + kSide, right_staging[1])), tile_dot<Bytes, 1, 4, 7>();
+          if (tall) tile_load<5>(left[s][1]), tile_dot<Bytes, 2, 5, 6>();
+          if (tall && broad) tile_dot<Bytes, 3, 5, 7>();
           if (const Index wanted = ahead.take(pace))
             for (Index i = 0; i < pace; i += 64) fetch(wanted + i);
         }
@@ -111,6 +121,16 @@ void matmul<BF16>(Index rows, const Left& a, const Right& b, const Product& c, A
       }
     }
   }
+}
+
+template <>
+void matmul<BF16>(Index rows, const Left& a, const Right& b, const Product& c, Ahead& ahead, Index calls) {
+  tile_matmul<false>(rows, a, b, c, ahead, calls);
+}
+
+template <>
+void matmul<I8>(Index rows, const Left& a, const Right& b, const Product& c, Ahead& ahead, Index calls) {
+  tile_matmul<true>(rows, a, b, c, ahead, calls);
 }
 
 }  // namespace

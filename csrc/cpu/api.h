@@ -86,10 +86,14 @@ struct TraceGradients {
   Matrix projected, recurrent, outputs, first_input, state;
 };
 
-// What packing adds to frozen tables: see aelfast/kernels/packing.py. `record` has a row of bytes for each row of
-// a Trace, in which the forward pass leaves what the backward pass needs. All are absent for plain tables.
-struct Digest {
-  Matrix weight_means, embedding_means, sketch, probes, centre, energy, record;
+// What packing adds to a frozen table: see aelfast/kernels/packing.py. Each has a row for each tile of the tail.
+struct Coarse {
+  Matrix means, sizes, across, down;
+};
+
+// Absent for plain tables.
+struct Pack {
+  Coarse weight, embedding;
 };
 
 // One instruction set's kernels for one compute dtype.
@@ -105,13 +109,19 @@ struct Kernels {
   // `upstream` holds the gradients of outputs, last and weights.
   void (*scan_backward)(int threads, Scan, Matrix sizes, Matrix weight, bool reverse, Attention, Scan upstream,
                         ScanGradients);
-  void (*rollout)(int threads, Matrix first_input, Matrix state, Cell, Tables, Digest, Matrix noise,
+  // With a pack, `record` has a row of floats for each row of the Trace, for what the backward pass needs.
+  void (*rollout)(int threads, Matrix first_input, Matrix state, Cell, Tables, Pack, Matrix record, Matrix noise,
                   bool straight_through, Index end_id, Trace);
-  void (*rollout_backward)(int threads, Trace, Matrix state, Cell, Tables, Digest, Matrix grad, TraceGradients);
+  void (*rollout_backward)(int threads, Trace, Matrix state, Cell, Tables, Pack, Matrix record, Matrix grad,
+                           TraceGradients);
   // out = input @ weight.T + bias. A flipped operand is passed as its transpose.
   void (*linear)(int threads, Matrix input, bool input_flipped, Matrix weight, bool weight_flipped, Matrix bias,
                  Matrix out);
   void (*scaled)(int threads, Matrix from, float factor, Matrix to);
+  // Only where there is a bfloat16 dot product. The loss gives each row's own gradient, and ignores no row.
+  void (*packed_loss)(int threads, Matrix hidden, Projection, Coarse, Matrix target, Matrix loss, Matrix d_hidden);
+  void (*packed_topk)(int threads, Matrix hidden, Projection, Coarse, Matrix log_probs, Matrix ids);
+  void (*packed_sample)(int threads, Matrix hidden, Projection, Coarse, Matrix uniform, Matrix log_probs, Matrix ids);
 };
 
 struct InstructionSet {

@@ -15,7 +15,7 @@ HERE = Path(__file__).resolve().parent
 
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 _AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
-_BF16 = [*_AVX512, "-mavx512bf16"]
+_BF16 = [*_AVX512, "-mavx512bf16", "-mavx512vnni"]
 # Each set's flags, and a statement that the compiler and its assembler must accept.
 SETS = {
     "portable": ([], ""),

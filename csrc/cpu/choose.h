@@ -31,10 +31,12 @@ struct Best {
     if (heap[0].worse_than(candidate)) replace_worst(candidate);
   }
 
-  Candidate pop_worst() {
-    const Candidate worst = heap[0];
-    replace_worst(heap[--k]);
-    return worst;
+  // Empties the heap into `row` of the results, best first.
+  void write(const Matrix& log_probs, const Matrix& ids, Index row, float peak, float log_total) {
+    while (k--) {
+      log_probs.at<float>(row, k) = (heap[0].logit - peak) - log_total, ids.at<Index>(row, k) = heap[0].word;
+      replace_worst(heap[k]);
+    }
   }
 
   void replace_worst(const Candidate candidate) const {
@@ -94,12 +96,7 @@ void topk(int threads, Matrix hidden, Projection projection, Matrix log_probs, M
       for (Index part = 1; part < vocabulary.parts; ++part)
         for (Index i = 0; i < k; ++i) all.offer(best(part, row).heap[i]);
       const Peak peak = softmax.merged(row);
-      const float log_total = peak.log_total();
-      for (Index i = k - 1; i >= 0; --i) {
-        const Candidate candidate = all.pop_worst();
-        log_probs.at<float>(block.first + row, i) = (candidate.logit - peak.peak) - log_total;
-        ids.at<Index>(block.first + row, i) = candidate.word;
-      }
+      all.write(log_probs, ids, block.first + row, peak.peak, peak.log_total());
     });
   });
 }

@@ -2,37 +2,34 @@
 // feeds both gradients once the rows' totals are known.
 #pragma once
 
+#include "kept.h"
 #include "sums.h"
+
+// Tile instructions multiply so fast that rounding to bytes would cost more than it saves.
+#if defined(__AVX512BF16__) && !defined(AELFAST_AMX)
+#define AELFAST_LIGHT_TILES
+#include "light.h"
+#endif
 
 namespace aelfast {
 namespace {
 
-constexpr Index kKeptBytes = 96 << 20;
-
-// For each tile and group, exp(logit - peak) in the engine's dtype, and the peak as it then stood.
-template <class E>
-class Kept {
- public:
-  static Index most_rows(const Vocabulary& vocabulary) {
-    const Index fitting = kKeptBytes / (vocabulary.tiles * kTile * size_of(E::kDType));
-    return smaller(kBlock, larger(kGroup, fitting / kGroup * kGroup));
-  }
-
-  Kept(Index tiles, Index rows)
-      : groups_(chunks(rows, kGroup)),
-        stride_(smaller(kGroup, round_up(rows, kLanes * E::kPack))),
-        masses_(kTile * stride_ / E::kPack, tiles * groups_),
-        peaks_(kGroup, tiles * groups_) {}
-
-  Matrix masses(Index tile, Index group) const {
-    return {(char*)masses_(tile * groups_ + group), E::kDType, kTile, stride_, stride_};
-  }
-  float* peaks(Index tile, Index group) const { return peaks_(tile * groups_ + group); }
-
- private:
-  const Index groups_, stride_;
-  const Buffer<float> masses_, peaks_;
-};
+// Calls work(take), where take(part, tile, ahead) does a tile in 8 bits if it may, and says whether it did.
+template <class E, class F>
+void with_light_tiles(const Vocabulary& vocabulary, const Matrix& x, const Matrix& weight, const Slopes& slopes,
+                      const Kept<E>& kept, const ProjectionGradients<E>& gradients, F work) {
+#ifdef AELFAST_LIGHT_TILES
+  if constexpr (E::kDType == DType::bf16)
+    if (const Gradients& to = gradients.to;
+        to.weight.dtype == DType::f32 && x.rows >= kGroup && x.cols >= kPanel && (to.hidden || to.weight)) {
+      const LightTiles light(vocabulary, x, weight, slopes, to, gradients.accumulate);
+      return work([&](Index part, const Tile& tile, Ahead& ahead) {
+        return light.take(part, tile, kept, gradients.of_hidden(), ahead);
+      });
+    }
+#endif
+  work([](Index, const Tile&, Ahead&) { return false; });
+}
 
 template <class E>
 void cross_entropy(int threads, Matrix hidden, Projection projection, Matrix target, Matrix row_weight, float smoothing,
@@ -46,7 +43,8 @@ void cross_entropy(int threads, Matrix hidden, Projection projection, Matrix tar
   if (rows == 0 && to.weight) clear(to.weight);
   if (rows == 0 && to.bias) clear(to.bias);
 
-  const Vocabulary vocabulary(threads, projection.weight.rows);
+  Vocabulary vocabulary(threads, projection.weight.rows);
+  vocabulary.dealt = true;  // The tiles that are not light are mostly the first.
   const bool keeping = to.hidden || to.weight || to.bias;
   const Index most = keeping ? Kept<E>::most_rows(vocabulary) : kBlock;
   const Kept<E> kept(keeping ? vocabulary.tiles : 0, smaller(rows, most));
@@ -56,7 +54,8 @@ void cross_entropy(int threads, Matrix hidden, Projection projection, Matrix tar
     const Matrix x = hidden.slice(block.first, block.count);
     const Logits<E> logits(vocabulary, vocabulary.parts, x, projection);
     const Softmax softmax(vocabulary.parts, block.count);
-    Index wanted[kBlock];
+    Slopes slopes = {};
+    Index* const wanted = slopes.target;
     float wanted_logit[kBlock];
     for (Index row = 0; row < block.count; ++row) wanted[row] = target.at<Index>(block.first + row);
 
@@ -72,12 +71,13 @@ void cross_entropy(int threads, Matrix hidden, Projection projection, Matrix tar
             if (tile.has(wanted[first + row]))
               wanted_logit[first + row] = scores.at(wanted[first + row] - tile.words.first, row);
           scores.maxima(maxima);
+          if (keeping) memcpy(kept.summary(tile.index, group).maxima, maxima, sizeof maxima);
           softmax.absorb(part, tile, first, scores, maxima);
           if (!keeping) continue;
-          float* const peaks = kept.peaks(tile.index, group);
+          Summary& summary = kept.summary(tile.index, group);
           for (Index row = 0; row < scores.lanes(); ++row) {
             const Peak peak = softmax.of(part, first + row);
-            peaks[row] = peak.peak;
+            summary.peaks[row] = peak.peak, summary.sums[row] = maxima[row] + tile.has(peak.top);
             if (tile.has(peak.top)) scores.at(peak.top - tile.words.first, row) = 1;
           }
           const Matrix masses = kept.masses(tile.index, group);
@@ -86,41 +86,45 @@ void cross_entropy(int threads, Matrix hidden, Projection projection, Matrix tar
       });
     });
 
-    // The logits' gradient is mass * exp(kept peak - peak) * unit - floor, and `at_target` at the target.
-    float peak[kBlock] = {}, unit[kBlock] = {}, floor[kBlock] = {}, at_target[kBlock];
     for (Index row = 0; row < block.count; ++row) {
       const Peak all = softmax.merged(row);
       const float weight = row_weight.at<float>(block.first + row);
       const float surprise = (all.peak - wanted_logit[row]) + all.log_total();
       loss.at<float>(block.first + row) = surprise;
       lse.at<float>(block.first + row) = all.lse();
-      peak[row] = all.peak, unit[row] = weight / (1 + all.rest), floor[row] = weight * smoothing / vocabulary.words;
-      at_target[row] = weight * (__builtin_expm1f(-surprise) + smoothing) - floor[row];
+      slopes.peak[row] = all.peak, slopes.unit[row] = weight / (1 + all.rest);
+      slopes.floor[row] = weight * smoothing / vocabulary.words, slopes.pull[row] = weight * (1 - smoothing);
+      slopes.at_target[row] = weight * (__builtin_expm1f(-surprise) + smoothing) - slopes.floor[row];
     }
     if (!keeping) return;
 
     const Gradients mine = {to.hidden.slice(block.first, block.count), to.weight, to.bias};
     const ProjectionGradients<E> gradients(vocabulary, x, projection.weight, mine, block.first > 0);
-    parallel(threads, vocabulary.parts, [&](Index part) {
-      Ahead ahead;
-      gradients.start(part);
-      vocabulary.for_tiles(part, [&](const Tile& tile) {
-        for (Index group = 0, first = 0; first < block.count; ++group, first += kGroup) {
-          const Scores d = {scratch(part), tile.words.count, smaller(kGroup, block.count - first)};
-          Lanes factor = load<Lanes>(unit + first);
-          const Lanes less = load<Lanes>(floor + first);
-          for (Index row = 0; row < d.rows; row += kLanes)
-            factor.v[row / kLanes] *= exp(load(kept.peaks(tile.index, group) + row) - load(peak + first + row));
-          d.each([=, masses = kept.masses(tile.index, group)](Index w, Index row, int v) {
-            d.set(w, row, Row(masses, w).part(row, kLanes).get(0) * factor.v[v] - less.v[v]);
-          });
-          for (Index row = 0; row < d.rows; ++row)
-            if (tile.has(wanted[first + row]))
-              d.at(wanted[first + row] - tile.words.first, row) = at_target[first + row];
-          if (tile.next.count) ahead.want(kept.masses(tile.index + 1, group));
-          if (to.hidden) ahead.want(tile.coming(projection.weight, group, logits.groups()));
-          gradients.add(part, tile, group, d, ahead);
-        }
+    const auto exactly = [&](Index part, const Tile& tile, Ahead& ahead) {
+      for (Index group = 0, first = 0; first < block.count; ++group, first += kGroup) {
+        const Scores d = {scratch(part), tile.words.count, smaller(kGroup, block.count - first)};
+        const Lanes less = load<Lanes>(slopes.floor + first);
+        Lanes factor = {};
+        for (Index row = 0; row < d.rows; row += kLanes)
+          factor.v[row / kLanes] = slopes.factor(kept.summary(tile.index, group), first + row);
+        d.each([=, masses = kept.masses(tile.index, group)](Index w, Index row, int v) {
+          d.set(w, row, Row(masses, w).part(row, kLanes).get(0) * factor.v[v] - less.v[v]);
+        });
+        for (Index row = 0; row < d.rows; ++row)
+          if (tile.has(wanted[first + row]))
+            d.at(wanted[first + row] - tile.words.first, row) = slopes.at_target[first + row];
+        if (tile.next.count) ahead.want(kept.masses(tile.next.first / kTile, group));
+        if (to.hidden) ahead.want(tile.coming(projection.weight, group, logits.groups()));
+        gradients.add(part, tile, group, d, ahead);
+      }
+    };
+    with_light_tiles(vocabulary, x, projection.weight, slopes, kept, gradients, [&](auto take) {
+      parallel(threads, vocabulary.parts, [&](Index part) {
+        Ahead ahead;
+        gradients.start(part);
+        vocabulary.for_tiles(part, [&](const Tile& tile) {
+          if (!take(part, tile, ahead)) exactly(part, tile, ahead);
+        });
       });
     });
     gradients.finish();

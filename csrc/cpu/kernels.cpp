@@ -6,6 +6,10 @@
 #include "rollout.h"
 #include "scan.h"
 
+#ifdef __AVX512BF16__
+#include "tail_choice.h"
+#endif
+
 namespace aelfast {
 namespace {
 
@@ -15,10 +19,17 @@ constexpr Kernels kKernels = {
     rollout<E>,    rollout_backward<E>,    linear<E>,        scaled,
 };
 
+#ifdef __AVX512BF16__
+constexpr Kernels with_packs(Kernels kernels) {
+  kernels.packed_loss = packed_loss, kernels.packed_topk = packed_topk, kernels.packed_sample = packed_sample;
+  return kernels;
+}
+#endif
+
 }  // namespace
 
 #ifdef __AVX512BF16__
-extern const InstructionSet AELFAST_SET = {kKernels<F32>, kKernels<BF16>};
+extern const InstructionSet AELFAST_SET = {kKernels<F32>, with_packs(kKernels<BF16>)};
 #else
 extern const InstructionSet AELFAST_SET = {kKernels<F32>, kKernels<F32>};
 #endif

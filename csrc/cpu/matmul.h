@@ -36,7 +36,7 @@ class Ahead {
   }
 
  private:
-  static constexpr int kSpans = 4;
+  static constexpr int kSpans = 8;
   Range spans_[kSpans];
   Index next_ = 0, added_ = 0;
 };

@@ -29,10 +29,10 @@ bool can_use_tiles() {
 #if defined(AELFAST_TILE_INSTRUCTIONS)
   return true;
 #elif defined(__linux__)
-  constexpr unsigned kTilesAndBf16 = 1u << 24 | 1u << 22;
+  constexpr unsigned kNeeded = 1u << 22 | 1u << 24 | 1u << 25;  // bfloat16, tiles and bytes.
   constexpr int kRequestPermission = 0x1023, kTileData = 18;
   unsigned a, b, c, d;
-  return __get_cpuid_count(7, 0, &a, &b, &c, &d) && (d & kTilesAndBf16) == kTilesAndBf16 &&
+  return __get_cpuid_count(7, 0, &a, &b, &c, &d) && (d & kNeeded) == kNeeded &&
          syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
 #else
   return false;
@@ -58,7 +58,7 @@ py::dict usable_sets() {
   offer("avx512", avx512);
 #endif
 #ifdef AELFAST_HAS_avx512_bf16
-  if (!__builtin_cpu_supports("avx512bf16")) return sets;
+  if (!__builtin_cpu_supports("avx512bf16") || !__builtin_cpu_supports("avx512vnni")) return sets;
   offer("avx512_bf16", avx512_bf16);
 #endif
 #ifdef AELFAST_HAS_amx
@@ -106,6 +106,7 @@ class Reader {
 template <class... Arguments>
 auto method(void (*Kernels::*kernel)(Arguments...)) {
   return [kernel](const Kernels& kernels, const py::args& args) {
+    if (!(kernels.*kernel)) throw py::value_error("this instruction set has no such kernel");
     Reader reader(args);
     const std::tuple<Arguments...> arguments{reader.read<Arguments>()...};
     if (!reader.done()) throw py::type_error("too many arguments");
@@ -130,7 +131,10 @@ PYBIND11_MODULE(_cpu, module) {
       .def("rollout", method(&Kernels::rollout))
       .def("rollout_backward", method(&Kernels::rollout_backward))
       .def("linear", method(&Kernels::linear))
-      .def("scaled", method(&Kernels::scaled));
+      .def("scaled", method(&Kernels::scaled))
+      .def("packed_loss", method(&Kernels::packed_loss))
+      .def("packed_topk", method(&Kernels::packed_topk))
+      .def("packed_sample", method(&Kernels::packed_sample));
   module.attr("SETS") = usable_sets();
 #ifdef _OPENMP
   module.attr("THREADED") = true;

@@ -34,6 +34,15 @@ struct BF16 {
     return (Vec)_mm512_permutex2var_epi16((__m512i)a, (__m512i)(lane | (lane + 32) << 16), (__m512i)b);
   }
 };
+
+// Four bytes to a word, unsigned on the left and signed on the right. The product is of 32-bit integers.
+struct I8 {
+  static AELFAST_INLINE Vec dot(Vec total, const float* a, Vec b) {
+    // With the intrinsic, GCC copies every sum to another register and back.
+    asm("vpdpbusd %2, %1, %0" : "+v"(total) : "v"(_mm512_set1_epi32(load<int32_t>(a))), "v"(b));
+    return total;
+  }
+};
 #endif
 
 // The left operand, whose words are broadcast: word k of row m is data[m * row_step + k * depth_step].

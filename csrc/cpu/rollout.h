@@ -2,7 +2,11 @@
 #pragma once
 
 #include "cell.h"
+#include "soft_embed.h"
+
+#ifdef __AVX512BF16__
 #include "shortcut.h"
+#endif
 
 namespace aelfast {
 namespace {
@@ -49,16 +53,56 @@ class Running {
   Index step_ = 0;
 };
 
+// A rollout's sweeps. With a pack they try its shortcut first, a block of rows at a time.
 template <class E>
-void rollout(int threads, Matrix first_input, Matrix state, Cell cell, Tables tables, Digest digest, Matrix noise,
-             bool straight_through, Index end_id, Trace trace) {
+struct Sweeps {
+  const int threads;
+  const Tables& tables;
+  const Pack& pack;
+#ifdef __AVX512BF16__
+  Caution caution = {};
+#endif
+
+  void forward(const Matrix& hidden, const Soft& soft, [[maybe_unused]] const Matrix& records) {
+    for_blocks(hidden.rows, block_size(records), [&](Range block) {
+      const Matrix x = hidden.slice(block.first, block.count);
+#ifdef __AVX512BF16__
+      if (records) {
+        const Record record(records.slice(block.first, block.count), pack.weight.means.rows);
+        if ((record.in_use = embed_packed(threads, x, tables, pack, slice(soft, block), record, {}, caution))) return;
+      }
+#endif
+      soft_embed<E>(threads, x, tables, slice(soft, block));
+    });
+  }
+
+  void backward(const Matrix& hidden, const Soft& soft, const Matrix& grad, const Matrix& d_hidden,
+                [[maybe_unused]] const Matrix& records) {
+    for_blocks(hidden.rows, block_size(records), [&](Range block) {
+      const auto of = [&](const Matrix& m) { return m.slice(block.first, block.count); };
+#ifdef __AVX512BF16__
+      if (records &&
+          embed_packed_backward(threads, of(hidden), tables, pack, slice(soft, block),
+                                Record(of(records), pack.weight.means.rows), of(grad), of(d_hidden), caution))
+        return;
+#endif
+      soft_embed_backward<E>(threads, of(hidden), tables, slice(soft, block), of(grad), {of(d_hidden), {}, {}}, {});
+    });
+  }
+
+  static Index block_size(const Matrix& records) { return records ? kTailBlock : kBlock; }
+};
+
+template <class E>
+void rollout(int threads, Matrix first_input, Matrix state, Cell cell, Tables tables, Pack pack, Matrix record,
+             Matrix noise, bool straight_through, Index end_id, Trace trace) {
   const Index batch = state.rows, width = state.cols;
   const Panels<E> weight_ih(threads, cell.weight_ih, Sum::across), weight_hh(threads, cell.weight_hh, Sum::across);
   const Floats states(batch, width), projections(kGroup, 3 * width, threads), recurrents(kGroup, 3 * width, threads);
   const Buffer<float> scratch(left_size<E>(kGroup, larger(width, first_input.cols)), threads);
   for (Index row = 0; row < batch; ++row) copy(Row(state, row), Row(states(), row));
 
-  PackedForward<E> sweep(threads, tables, digest);
+  Sweeps<E> sweeps = {threads, tables, pack};
   Running running(batch);
   for (Index step = 0; running.select(trace.lengths, step); ++step) {
     const Matrix input = running.before(trace.outputs, first_input), current = running.of(states());
@@ -78,7 +122,7 @@ void rollout(int threads, Matrix first_input, Matrix state, Cell cell, Tables ta
     });
 
     const Soft soft = running.soft(trace);
-    sweep(noisy, soft, digest.record.slice(step * batch, batch));
+    sweeps.forward(noisy, soft, record.slice(step * batch, batch));
     for (Index row = 0; row < running.count; ++row) {
       const Index top = soft.top.at<Index>(row);
       const float lse = soft.lse.at<float>(row);
@@ -89,8 +133,8 @@ void rollout(int threads, Matrix first_input, Matrix state, Cell cell, Tables ta
 }
 
 template <class E>
-void rollout_backward(int threads, Trace trace, Matrix state, Cell cell, Tables tables, Digest digest, Matrix grad,
-                      TraceGradients to) {
+void rollout_backward(int threads, Trace trace, Matrix state, Cell cell, Tables tables, Pack pack, Matrix record,
+                      Matrix grad, TraceGradients to) {
   const Index batch = state.rows, width = state.cols;
   const Panels<E> weight_ih(threads, cell.weight_ih, Sum::down), weight_hh(threads, cell.weight_hh, Sum::down);
   // What each row's later steps have sent back to its state and to its input.
@@ -99,7 +143,7 @@ void rollout_backward(int threads, Trace trace, Matrix state, Cell cell, Tables 
   const Buffer<float> scratch(left_size<E>(kGroup, 3 * width), threads);
   clear(d_states()), clear(d_inputs());
 
-  const PackedBackward<E> sweep(threads, tables, digest);
+  Sweeps<E> sweeps = {threads, tables, pack};
   Running running(batch);
   for (Index step = grad.rows / batch - 1; step >= 0; --step) {
     if (!running.select(trace.lengths, step)) continue;
@@ -108,7 +152,8 @@ void rollout_backward(int threads, Trace trace, Matrix state, Cell cell, Tables 
       const Row upstream(running.now(grad), row), fed_back(d_input, row);
       Row(d_output, row).fill([&](Index i) { return upstream.get(i) + fed_back.get(i); });
     }
-    sweep(running.now(trace.noisy), running.soft(trace), d_output, d_noisy(), digest.record.slice(step * batch, batch));
+    sweeps.backward(running.now(trace.noisy), running.soft(trace), d_output, d_noisy(),
+                    record.slice(step * batch, batch));
 
     const Matrix d_projected = running.now(to.projected), d_recurrent = running.now(to.recurrent);
     running.for_bands(threads, [&](Index part, Range band) {

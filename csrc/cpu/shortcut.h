@@ -1,205 +1,173 @@
-// A rollout's sweeps over packed tables: split.h's shortcut, held to a budget of error.
-//
-// The sweep sums the light entries exactly over a few random projections of the tables, which measures the error
-// that the tiles' means leave in the expected embedding and in its Jacobian. Over budget, a group is swept again
-// with a lower threshold, and in the end densely. Without a digest every sweep is dense.
+// The expected embedding and the loss on packed tables: an exact sweep of the head, joined to a TailSum. Whatever
+// the tail cannot give within its budget is swept densely.
 #pragma once
 
-#include "split.h"
+#include "soft_embed.h"
+#include "tail_sum.h"
 
 namespace aelfast {
 namespace {
 
-// Relative errors. A rollout in stock bfloat16 errs by at least 0.23% in its outputs and 0.55% in its gradients.
-// These, added in quadrature to the dense sweep's own error, stay under twice that.
-constexpr float kExpectedBudget = 0.003f, kJacobianBudget = 0.007f, kGradientBudget = 0.009f;
+// Relative errors. Stock bfloat16 errs by at least 0.23% in an expected embedding or a loss's gradient, and by 0.55%
+// in a rollout's gradients. These, added in quadrature to the dense sweep's own error, stay under twice that.
+constexpr float kExpectedBudget = 0.003f, kGradientBudget = 0.007f, kMassBudget = 0.001f;
 
-inline float squared_norm(const Row& row) { return dot(row, row); }
+// What a forward pass over a block of rows leaves for the backward pass, laid out in their rows of the record.
+struct Record {
+  Survey survey;  // As probabilities, without the top word.
+  Matrix pull;    // The tail's sum of p * (embedding - expected), without the top word.
+  float& in_use;
 
-inline Vocabulary dealt_vocabulary(int threads, const Tables& tables) {
-  Vocabulary vocabulary(threads, tables.embedding.rows);
-  vocabulary.dealt = true;  // The dense tiles are the first ones.
-  return vocabulary;
-}
-
-// Calls work(part, rows) on all threads, for products of a group of rows with the tiles' means.
-template <class F>
-void for_row_shares(int threads, Index rows, F work) {
-  const Index parts = smaller(threads, chunks(rows, 8));
-  parallel(threads, parts, [&](Index part) { work(part, share(rows, part, parts)); });
-}
-
-template <class E>
-class PackedForward {
- public:
-  PackedForward(int threads, const Tables& tables, const Digest& digest)
-      : vocabulary_(dealt_vocabulary(threads, tables)),
-        tables_(tables),
-        digest_(digest),
-        means_(threads, digest.embedding_means, Sum::down),
-        masses_(kGroup, means_.depth * E::kPack),
-        sums_(kGroup, means_.cols),
-        scratch_(left_size<E>(kGroup, means_.depth * E::kPack), threads),
-        threshold_(digest.record ? 1e-5f : 0) {}
-
-  // `bytes` has a row of the record for each of `hidden`'s, and maybe more.
-  void operator()(const Matrix& hidden, const Soft& soft, const Matrix& bytes) {
-    if (!bytes) return soft_embed<E>(vocabulary_.threads, hidden, tables_, soft);
-    Index dense_from = hidden.rows;
-    for_blocks(hidden.rows, kGroup, [&](Range rows) {
-      const Record record(bytes.slice(rows.first, rows.count), vocabulary_.tiles);
-      record.in_use = false;
-      while (threshold_ && !record.in_use) attempt(hidden.slice(rows.first, rows.count), slice(soft, rows), record);
-      if (!record.in_use) dense_from = smaller(dense_from, rows.first);
-    });
-    const Range rest = {dense_from, hidden.rows - dense_from};
-    soft_embed<E>(vocabulary_.threads, hidden.slice(rest.first, rest.count), tables_, slice(soft, rest));
-  }
-
- private:
-  // Sweeps, and moves the threshold towards the highest that would have kept the budget: to 0 if none pays.
-  void attempt(const Matrix& hidden, const Soft& soft, const Record& record) {
-    const Splitter<E> splitter(vocabulary_, tables_, digest_, record, threshold_);
-    embed_block<E>(vocabulary_, hidden, tables_, soft, splitter);
-    add_light(soft, record);
-    const float used = share_of_budget(hidden, soft, record, splitter);
-    record.in_use = used <= 1;
-    // The errors grow as about the threshold's 0.75th power.
-    const float step = __builtin_powf(0.85f / used, 1.33f);
-    threshold_ *= step > 2 ? 2 : step > 1.0f / 64 ? step : 1.0f / 64;
-    threshold_ = threshold_ > 1e-2f ? 1e-2f : threshold_;
-
-    Index cost = 0;  // In words of a dense tile.
-    for (Index tile = 0; tile < vocabulary_.tiles; ++tile) {
-      if (record.heads[tile].first_entry < 0) cost += kTile * hidden.rows;
-      for (Index row = 0; row < hidden.rows; ++row) cost += record.of(tile)[row].entries * splitter.kDenseFrom;
-    }
-    if ((step < 1.2f && cost > 0.8 * vocabulary_.words * hidden.rows) || threshold_ < 1e-14f) threshold_ = 0;
-  }
-
-  void add_light(const Soft& soft, const Record& record) const {
-    for_row_shares(vocabulary_.threads, record.rows, [&](Index part, Range rows) {
-      const Matrix masses = masses_().slice(rows.first, rows.count).columns(0, vocabulary_.tiles);
-      const Matrix sums = sums_().slice(rows.first, rows.count);
-      for (Index tile = 0; tile < vocabulary_.tiles; ++tile)
-        for (Index r = 0; r < rows.count; ++r) masses.at<float>(r, tile) = record.of(tile)[rows.first + r].light;
-      matmul<E>(masses, means_, into(sums), scratch_(part));
-      for (Index r = 0; r < rows.count; ++r) {
-        add(Row(sums, r), Row(soft.expected, rows.first + r));
-        add(Row(sums, r), Row(soft.offset, rows.first + r));
-      }
-    });
-  }
-
-  // Also fills in the record's remainders.
-  float share_of_budget(const Matrix& hidden, const Soft& soft, const Record& record,
-                        const Splitter<E>& splitter) const {
-    const float weight_energy = Row(digest_.energy, vocabulary_.tiles).get(0)[0], scale = tables_.projection.scale;
-    const Row centre(digest_.centre, 0);
-    double errors[2] = {}, sizes[2] = {};  // Squared, of the expected embeddings and of their Jacobians.
-    for (Index row = 0; row < hidden.rows; ++row) {
-      const Row state(hidden, row), expected(soft.expected, row), sketch = splitter.sketch(row);
-      const float length = squared_norm(state), tilt = length > 1e-12f ? splitter.tilt(row) / length : 0;
-      float of_weight = 0, off_centre = 0;
-      for (Index j = 0; j < kProbes; ++j) {
-        const float left = ((const float*)sketch.data)[j] - tilt / scale * dot(Row(digest_.probes, j), state);
-        of_weight += left * left;
-      }
-      for (Index i = 0; i < expected.size; i += kLanes) {
-        const Vec gap = expected.get(i) - centre.get(i);
-        off_centre += sum(gap * gap);
-      }
-      // The Jacobian is E[w e^T] - E[w] E[e]^T, so each of the three sums' errors enters it.
-      const float of_embedding = squared_norm(sketch.part(kProbes, kProbes));
-      const float at_top = splitter.top(row) * splitter.top(row) * weight_energy;
-      const float jacobian =
-          squared_norm(sketch.part(2 * kProbes, kProbes)) + of_weight * off_centre + of_embedding * at_top;
-      record.remainders[row] = {tilt, jacobian};
-      if (const float lse = soft.lse.at<float>(row); lse != lse) continue;
-      errors[0] += of_embedding, sizes[0] += squared_norm(expected);
-      errors[1] += jacobian, sizes[1] += splitter.energy(row) + at_top * squared_norm(Row(soft.offset, row));
-    }
-    const float of_expected = errors[0] == 0 ? 0 : __builtin_sqrt(errors[0] / sizes[0]) / kExpectedBudget;
-    const float of_jacobian = errors[1] == 0 ? 0 : __builtin_sqrt(errors[1] / sizes[1]) / kJacobianBudget;
-    return of_expected > of_jacobian || of_expected != of_expected ? of_expected : of_jacobian;
-  }
-
-  const Vocabulary vocabulary_;
-  const Tables tables_;
-  const Digest digest_;
-  const Panels<E> means_;
-  const Floats masses_, sums_;
-  const Buffer<float> scratch_;
-  float threshold_;
+  Record(const Matrix& floats, Index tiles)
+      : survey{{floats.data, DType::f32, tiles, floats.rows, floats.rows},
+               {floats.data + 4 * tiles * floats.rows, DType::f32, tiles, floats.rows, floats.rows}},
+        pull{survey.squares.address(tiles), DType::f32, floats.rows, floats.cols - 2 * tiles - 1,
+             floats.cols - 2 * tiles - 1},
+        in_use(*(float*)pull.address(floats.rows)) {}
 };
 
-template <class E>
-class PackedBackward {
- public:
-  PackedBackward(int threads, const Tables& tables, const Digest& digest)
-      : vocabulary_(dealt_vocabulary(threads, tables)),
-        tables_(tables),
-        digest_(digest),
-        embedding_means_(threads, digest.embedding_means, Sum::across),
-        weight_means_(threads, digest.weight_means, Sum::down),
-        gains_(kGroup, embedding_means_.cols),
-        scratch_(left_size<E>(kGroup, larger(embedding_means_.cols, tables.embedding.cols)), threads) {}
+inline Tables head_of(const Tables& tables) { return {head_of(tables.projection), tables.embedding.slice(0, kHead)}; }
 
-  // `d_hidden` is float32 with padded rows.
-  void operator()(const Matrix& hidden, const Soft& soft, const Matrix& grad, const Matrix& d_hidden,
-                  const Matrix& bytes) const {
-    const auto of = [](const Matrix& m, Range rows) { return m.slice(rows.first, rows.count); };
-    const auto dense = [&](Range rows) {
-      if (rows.count)
-        soft_embed_backward<E>(vocabulary_.threads, of(hidden, rows), tables_, slice(soft, rows), of(grad, rows),
-                               {of(d_hidden, rows), {}, {}}, {});
-    };
-    Index dense_from = bytes ? hidden.rows : 0;
-    for_blocks(dense_from, kGroup, [&](Range rows) {
-      const Record record(of(bytes, rows), vocabulary_.tiles);
-      if (!record.in_use) {
-        dense_from = smaller(dense_from, rows.first);
-      } else if (!replay(of(hidden, rows), slice(soft, rows), of(grad, rows), of(d_hidden, rows), record)) {
-        dense(rows);
-      }
-    });
-    dense({dense_from, hidden.rows - dense_from});
+// One block of rows. The error is held against the distance of `expected` from the embedding of each row's `origin`
+// word, if there are any. Returns whether `soft` is right.
+inline bool embed_packed(int threads, const Matrix& hidden, const Tables& tables, const Pack& pack, const Soft& soft,
+                         const Record& record, const Matrix& origin, Caution& caution) {
+  if (caution.given_up()) return false;
+  const Index rows = hidden.rows;
+  const Matrix& embedding = tables.embedding;
+  const Floats head_offsets(rows, embedding.cols);
+  soft_embed<BF16>(threads, hidden, head_of(tables), {soft.expected, head_offsets(), soft.top, soft.lse});
+
+  Tail tail(threads, hidden, tables.projection, pack.weight);
+  struct Best {
+    float logit;
+    Index word;
+  };
+  const Buffer<Best> best(rows, threads);
+  Index head_top[kTailBlock], top[kTailBlock];
+  float peak[kTailBlock], limits[kTailBlock], head_mass[kTailBlock];
+  for (Index row = 0; row < rows; ++row) {
+    tail.reference[row] = soft.lse.at<float>(row) * kLog2E, head_top[row] = soft.top.at<Index>(row);
+    peak[row] = tail.exact(row, head_top[row]), limits[row] = __builtin_fminf(peak[row], kExactFrom);
+    for (Index part = 0; part < threads; ++part) best(part)[row] = {peak[row], head_top[row]};
+  }
+  tail.survey(limits, kMassBudget, record.survey, head_mass, [&](Index part, Index row, Index word, float logit) {
+    if (logit > best(part)[row].logit) best(part)[row] = {logit, word};
+  });
+
+  const auto from_origin = [&](Index row, auto value) {
+    Vec squares = {};
+    for (Index i = 0; i < embedding.cols; i += kLanes) {
+      const Vec gap = value(i) - (origin ? Row(embedding, origin.at<Index>(row)).get(i) : Vec{});
+      squares += gap * gap;
+    }
+    return sum(squares);
+  };
+  double known = 0;
+  for (Index row = 0; row < rows; ++row) {
+    if (head_mass[row] != head_mass[row]) return ++caution.failures, false;
+    Best all = best(0)[row];
+    for (Index part = 1; part < threads; ++part) all = best(part)[row].logit > all.logit ? best(part)[row] : all;
+    // From here on, masses are probabilities.
+    head_mass[row] = 1 / (1 + head_mass[row]);
+    tail.reference[row] -= __builtin_log2f(head_mass[row]);
+    top[row] = all.word, peak[row] = __builtin_exp2f(all.logit) * head_mass[row];
+    known += from_origin(row, [&](Index i) { return Row(soft.expected, row).get(i) * head_mass[row]; });
+  }
+  for (Index tile = 0; tile < tail.tiles; ++tile) {
+    const Row masses(record.survey.masses, tile), squares(record.survey.squares, tile), unit(head_mass, rows);
+    masses.fill([&](Index i) { return masses.get(i) * unit.get(i); });
+    squares.fill([&](Index i) { return squares.get(i) * unit.get(i) * unit.get(i); });
   }
 
- private:
-  // Returns whether the error is within budget for the gradient as it turned out.
-  bool replay(const Matrix& hidden, const Soft& soft, const Matrix& grad, const Matrix& d_hidden,
-              const Record& record) const {
-    const float scale = tables_.projection.scale;
-    embed_backward<E>(vocabulary_, hidden, tables_, soft, grad, {d_hidden, {}, {}}, {},
-                      Replayer<E>(tables_, record, grad));
-    for_row_shares(vocabulary_.threads, record.rows, [&](Index part, Range rows) {
-      const Matrix gains = gains_().slice(rows.first, rows.count);
-      matmul<E>(grad.slice(rows.first, rows.count), embedding_means_, into(gains), scratch_(part));
-      for (Index r = 0, row = rows.first; r < rows.count; ++r, ++row) {
-        const float mean = dot(Row(grad, row), Row(soft.expected, row));
-        for (Index tile = 0; tile < vocabulary_.tiles; ++tile)
-          gains.at<float>(r, tile) = (gains.at<float>(r, tile) - mean) * record.of(tile)[row].light * scale;
-        const float at_centre = dot(Row(digest_.centre, 0), Row(grad, row)) - mean;
-        add(Row(hidden, row), Row(d_hidden, row), record.remainders[row].tilt * at_centre);
-      }
-      matmul<E>(gains, weight_means_, into(d_hidden.slice(rows.first, rows.count), true), scratch_(part));
-    });
+  TailSum others(tail, record.survey, top, embedding, pack.embedding, nullptr);
+  return others.run(known, kExpectedBudget, caution, [&] {
+    double size = 0;
+    for (Index row = 0; row < rows; ++row) {
+      const Row first(embedding, top[row]), in_head(embedding, head_top[row]), head(head_offsets(), row);
+      const Row offset(soft.offset, row), expected(soft.expected, row), sum = others.sum(row);
+      const float rest = others.total(row), mass = head_mass[row] + rest + (top[row] < kHead ? 0 : peak[row]);
+      offset.fill([&](Index i) {
+        const Vec of_head = head.get(i) + (in_head.get(i) - first.get(i));
+        return (head_mass[row] * of_head + (sum.get(i) - rest * first.get(i))) * (1 / mass);
+      });
+      expected.fill([&](Index i) { return first.get(i) + offset.get(i); });
+      Row(record.pull, row).fill([&](Index i) { return (sum.get(i) - rest * expected.get(i)) * (1 / mass); });
+      soft.top.at<Index>(row) = top[row];
+      soft.lse.at<float>(row) = tail.reference[row] / kLog2E + __builtin_logf(mass);
+      size += from_origin(row, [&](Index i) { return expected.get(i); });
+    }
+    return size;
+  });
+}
 
-    double error = 0, size = 0;
-    for (Index row = 0; row < record.rows; ++row)
-      if (const float found = squared_norm(Row(d_hidden, row)); found == found)
-        size += found, error += record.remainders[row].jacobian * squared_norm(Row(grad, row)) / grad.cols;
-    return error * scale * scale <= kGradientBudget * kGradientBudget * size;
+// One block of rows. `d_hidden` is float32. Returns whether it is right.
+inline bool embed_packed_backward(int threads, const Matrix& hidden, const Tables& tables, const Pack& pack,
+                                  const Soft& soft, const Record& record, const Matrix& grad, const Matrix& d_hidden,
+                                  Caution& caution) {
+  if (!record.in_use || caution.given_up()) return false;
+  const Index rows = hidden.rows;
+  const Matrix& weight = tables.projection.weight;
+  const float scale = tables.projection.scale;
+  const Floats of_head(rows, weight.cols);
+  soft_embed_backward<BF16>(threads, hidden, head_of(tables), soft, grad, {of_head(), {}, {}}, {});
+
+  Tail tail(threads, hidden, tables.projection, pack.weight);
+  Index top[kTailBlock];
+  float mean_gain[kTailBlock];
+  double known = 0;
+  for (Index row = 0; row < rows; ++row) {
+    const Row upstream(grad, row), head(of_head(), row);
+    tail.reference[row] = soft.lse.at<float>(row) * kLog2E, top[row] = soft.top.at<Index>(row);
+    mean_gain[row] = dot(upstream, Row(soft.expected, row));
+    if (top[row] >= kHead)
+      add(Row(weight, top[row]), head,
+          -scale * __builtin_exp2f(tail.exact(row, top[row])) * dot(upstream, Row(soft.offset, row)));
+    known += dot(head, head) / (scale * scale);
   }
 
-  const Vocabulary vocabulary_;
-  const Tables tables_;
-  const Digest digest_;
-  const Panels<E> embedding_means_, weight_means_;
-  const Floats gains_;
-  const Buffer<float> scratch_;
-};
+  const Products products(threads, grad, tables.embedding, pack.embedding);
+  const Gains gains = {products, mean_gain};
+  TailSum others(tail, record.survey, top, weight, pack.weight, &gains);
+  return others.run(known, kGradientBudget, caution, [&] {
+    double size = 0;
+    for (Index row = 0; row < rows; ++row) {
+      // A row's logit gradients sum to zero. The top word makes up for where this pass and the forward one differ.
+      const float missing = dot(Row(grad, row), Row(record.pull, row)) - others.total(row);
+      const Row head(of_head(), row), first(weight, top[row]), sum = others.sum(row), to(d_hidden, row);
+      to.fill([&](Index i) { return head.get(i) + scale * (sum.get(i) + missing * first.get(i)); });
+      size += dot(to, to) / (scale * scale);
+    }
+    return size;
+  });
+}
+
+// The loss's gradient is the expected row of the weight, less the target's. `d_hidden` is float32.
+inline void packed_loss(int threads, Matrix hidden, Projection projection, Coarse weight, Matrix target, Matrix loss,
+                        Matrix d_hidden) {
+  const Tables tables = {projection, projection.weight};
+  const Index floats = 2 * weight.means.rows + hidden.cols + 1;
+  const Buffer<float> space(kTailBlock * floats), lse(kTailBlock);
+  const Buffer<Index> top(kTailBlock);
+  const Floats expected(kTailBlock, hidden.cols);
+  Caution caution;
+  for_blocks(hidden.rows, kTailBlock, [&](Range block) {
+    const Matrix x = hidden.slice(block.first, block.count), wanted = target.slice(block.first, block.count);
+    const Soft soft = {expected(),
+                       d_hidden.slice(block.first, block.count),
+                       {(char*)top(), DType::eight_bytes, block.count, 1, 1},
+                       {(char*)lse(), DType::f32, block.count, 1, 1}};
+    const Record record({(char*)space(), DType::f32, block.count, floats, floats}, weight.means.rows);
+    if (!embed_packed(threads, x, tables, {weight, weight}, soft, record, wanted, caution))
+      soft_embed<BF16>(threads, x, tables, soft);
+    for (Index row = 0; row < block.count; ++row) {
+      const Index word = wanted.at<Index>(row);
+      const Row gradient(soft.offset, row), first(projection.weight, top()[row]), own(projection.weight, word);
+      gradient.fill([&](Index i) { return gradient.get(i) + (first.get(i) - own.get(i)); });
+      loss.at<float>(block.first + row) = lse()[row] - (dot(Row(x, row), own) + bias_of(projection, word));
+    }
+  });
+}
 
 }  // namespace
 }  // namespace aelfast

@@ -6,28 +6,9 @@
 namespace aelfast {
 namespace {
 
-// An embedding as the matmul sees it, so that the top word's term agrees with the others'.
-template <class E>
-AELFAST_INLINE Vec rounded(Vec value) {
-  return E::kDType == DType::bf16 ? from_bf16(to_bf16(value)) : value;
-}
-
-// The sweeps below offer each tile to a shortcut first (see shortcut.h). This one takes none.
-struct NoShortcut {
-  template <class... T>
-  void start(const T&...) const {}
-  void shrink(Index, Index, float) const {}
-  void finish(Index, const Peak&) const {}
-  template <class... T>
-  bool take(const T&...) const {
-    return false;
-  }
-};
-
 // At most kBlock rows.
-template <class E, class S>
-void embed_block(const Vocabulary& vocabulary, const Matrix& hidden, const Tables& tables, const Soft& soft,
-                 const S& shortcut) {
+template <class E>
+void embed_block(const Vocabulary& vocabulary, const Matrix& hidden, const Tables& tables, const Soft& soft) {
   const Matrix& embedding = tables.embedding;
   const Logits<E> logits(vocabulary, vocabulary.parts, hidden, tables.projection);
   const Softmax softmax(vocabulary.parts, hidden.rows);
@@ -35,14 +16,12 @@ void embed_block(const Vocabulary& vocabulary, const Matrix& hidden, const Table
   const auto demote = [&](Index part, Index row, Index word, float factor) {
     const Row sum = others.sum(part, row), former(embedding, larger(word, 0));
     sum.fill([&](Index i) { return (sum.get(i) + (word < 0 ? Vec{} : rounded<E>(former.get(i)))) * factor; });
-    shortcut.shrink(part, row, factor);
   };
 
   parallel(vocabulary.threads, vocabulary.parts, [&](Index part) {
     Ahead ahead;
     float maxima[kGroup];
     others.start(part);
-    shortcut.start(part, logits, softmax);
     vocabulary.for_tiles(part, [&](const Tile& tile) {
       const Left table = logits.open(part, tile);
       for (Index group = 0; group < logits.groups(); ++group) {
@@ -50,7 +29,6 @@ void embed_block(const Vocabulary& vocabulary, const Matrix& hidden, const Table
         scores.maxima(maxima);
         softmax.absorb(part, tile, group * kGroup, scores, maxima,
                        [&](Index row, Index word, float shrink) { demote(part, row, word, shrink); });
-        if (shortcut.take(part, tile, scores, softmax, others, ahead)) continue;
         ahead.want(tile.coming(embedding, group, logits.groups()));
         others.add(part, tile, group, scores, ahead);
       }
@@ -67,7 +45,6 @@ void embed_block(const Vocabulary& vocabulary, const Matrix& hidden, const Table
     Row(soft.offset, row).fill([&](Index i) { return (sum.get(i) - peak.rest * rounded<E>(best.get(i))) * unit; });
     soft.top.at<Index>(row) = peak.top;
     soft.lse.at<float>(row) = peak.lse();
-    shortcut.finish(row, peak);
   });
 }
 
@@ -80,14 +57,14 @@ template <class E>
 void soft_embed(int threads, Matrix hidden, Tables tables, Soft soft) {
   const Vocabulary vocabulary(threads, tables.embedding.rows);
   for_blocks(hidden.rows, kBlock, [&](Range block) {
-    embed_block<E>(vocabulary, hidden.slice(block.first, block.count), tables, slice(soft, block), NoShortcut{});
+    embed_block<E>(vocabulary, hidden.slice(block.first, block.count), tables, slice(soft, block));
   });
 }
 
-template <class E, class S>
-void embed_backward(const Vocabulary& vocabulary, const Matrix& hidden, const Tables& tables, const Soft& soft,
-                    const Matrix& grad, const Gradients& to, const Matrix& d_embedding, const S& shortcut) {
-  const int threads = vocabulary.threads;
+template <class E>
+void embed_block_backward(int threads, const Matrix& hidden, const Tables& tables, const Soft& soft, const Matrix& grad,
+                          const Gradients& to, const Matrix& d_embedding) {
+  const Vocabulary vocabulary(threads, tables.embedding.rows);
   const Index rows = hidden.rows;
   const float scale = tables.projection.scale;
   const bool to_logits = to.hidden || to.weight || to.bias;
@@ -109,7 +86,6 @@ void embed_backward(const Vocabulary& vocabulary, const Matrix& hidden, const Ta
     Ahead ahead;
     projection.start(part);
     vocabulary.for_tiles(part, [&](const Tile& tile) {
-      if (shortcut.take(part, tile, mean_gain, projection.of_hidden())) return;
       const Left weights = logits.open(part, tile), embeddings = to_logits ? gains.open(part, tile) : Left{};
       for (Index group = 0, first = 0; first < rows; ++group, first += kGroup) {
         const Scores p = logits(part, tile, weights, group, ahead);
@@ -130,11 +106,16 @@ void embed_backward(const Vocabulary& vocabulary, const Matrix& hidden, const Ta
   projection.finish();
 }
 
+// A table's gradient is written once, so it takes all the rows together.
 template <class E>
 void soft_embed_backward(int threads, Matrix hidden, Tables tables, Soft soft, Matrix grad, Gradients to,
                          Matrix d_embedding) {
-  embed_backward<E>(Vocabulary(threads, tables.embedding.rows), hidden, tables, soft, grad, to, d_embedding,
-                    NoShortcut{});
+  if (to.weight || to.bias || d_embedding)
+    return embed_block_backward<E>(threads, hidden, tables, soft, grad, to, d_embedding);
+  for_blocks(hidden.rows, kBlock, [&](Range block) {
+    const auto of = [&](const Matrix& m) { return m.slice(block.first, block.count); };
+    embed_block_backward<E>(threads, of(hidden), tables, slice(soft, block), of(grad), {of(to.hidden), {}, {}}, {});
+  });
 }
 
 }  // namespace

@@ -6,6 +6,12 @@
 namespace aelfast {
 namespace {
 
+// A table's row as the matmul sees it, so that a word's separate term agrees with the others'.
+template <class E>
+AELFAST_INLINE Vec rounded(Vec value) {
+  return E::kDType == DType::bf16 ? from_bf16(to_bf16(value)) : value;
+}
+
 // scores.T @ table, (rows, width). Each thread holds the sum over its own words.
 template <class E>
 class WordSum {
@@ -26,10 +32,14 @@ class WordSum {
     Left left = {scores.data, 1, kGroup};
     if constexpr (E::kPack > 1) left = pack_down<E>(scores.matrix(), scores_(part), kGroup).transposed();
     const Index panels = chunks(table_.cols, kPanel), depth = depth_of<E>(scores.words);
+    // Few rows do not repay a copy. A row's last vector then reads on into the next row, for lanes that nobody uses.
+    const bool in_place = E::kPack == 1 && table_.dtype == DType::f32 && !kept_ && scores.rows <= 12 &&
+                          (table_.rows - tile.words.end()) * table_.stride >= kLanes;
     for (Index p = 0; p < panels; ++p) {
       const Range cols = share(table_.cols, p, panels, kLanes);
-      const Right panel = {packed_(part) + kept_ * p * depth * kPanel, depth, cols.count, kPanel};
-      if (group == 0) pack_down<E>(tile.of(table_).columns(cols.first, cols.count), panel.data, kPanel);
+      Right panel = {packed_(part) + kept_ * p * depth * kPanel, depth, cols.count, kPanel};
+      if (in_place) panel = {&tile.of(table_).at<float>(0, cols.first), depth, cols.count, table_.stride};
+      if (!in_place && group == 0) pack_down<E>(tile.of(table_).columns(cols.first, cols.count), panel.data, kPanel);
       const Product to = into(sums_(part), true).from(group * kGroup, cols.first);
       matmul<E>(scores.rows, left, panel, to, ahead, panels - p);
     }
@@ -94,28 +104,31 @@ class ProjectionGradients {
  public:
   ProjectionGradients(const Vocabulary& vocabulary, const Matrix& hidden, const Matrix& weight, const Gradients& to,
                       bool accumulate)
-      : threads_(vocabulary.threads),
+      : to(to),
+        accumulate(accumulate),
+        threads_(vocabulary.threads),
         rows_(hidden.rows),
-        to_(to),
-        accumulate_(accumulate),
         hidden_(to.hidden ? vocabulary.parts : 0, hidden.rows, weight),
         weight_(vocabulary, hidden, to.weight, accumulate),
         bias_(kTile, vocabulary.parts) {}
 
+  const Gradients to;
+  const bool accumulate;
+
   const WordSum<E>& of_hidden() const { return hidden_; }
 
   void start(Index part) const {
-    if (to_.hidden) hidden_.start(part);
+    if (to.hidden) hidden_.start(part);
   }
 
   void add(Index part, const Tile& tile, Index group, const Scores& d_logits, Ahead& ahead) const {
-    if (to_.bias) add_to_bias(bias_(part), tile, group, d_logits);
-    if (to_.hidden) hidden_.add(part, tile, group, d_logits, ahead);
+    if (to.bias) add_to_bias(bias_(part), tile, group, d_logits);
+    if (to.hidden) hidden_.add(part, tile, group, d_logits, ahead);
     weight_.add(part, tile, group, d_logits, ahead);
   }
 
   void finish() const {
-    if (to_.hidden) for_rows(threads_, rows_, [&](Index row) { hidden_.write(row, Row(to_.hidden, row)); });
+    if (to.hidden) for_rows(threads_, rows_, [&](Index row) { hidden_.write(row, Row(to.hidden, row)); });
   }
 
  private:
@@ -126,20 +139,18 @@ class ProjectionGradients {
       sums[w] = total;
     }
     if (group * kGroup + d_logits.rows < rows_) return;
-    const Row to = Row(to_.bias, 0).part(tile.words.first, tile.words.count);
-    to.fill([&](Index first) {
+    const Row some = Row(to.bias, 0).part(tile.words.first, tile.words.count);
+    some.fill([&](Index first) {
       Vec block[kLanes], total = {};
-      for (Index i = 0; i < kLanes; ++i) block[i] = first + i < to.size ? sums[first + i] : Vec{};
+      for (Index i = 0; i < kLanes; ++i) block[i] = first + i < some.size ? sums[first + i] : Vec{};
       transpose(block);
       for (const Vec& lane : block) total += lane;
-      return accumulate_ ? total + to.get(first) : total;
+      return accumulate ? total + some.get(first) : total;
     });
   }
 
   const int threads_;
   const Index rows_;
-  const Gradients to_;
-  const bool accumulate_;
   const WordSum<E> hidden_;
   const RowSum<E> weight_;
   const Buffer<Vec> bias_;

@@ -9,8 +9,9 @@
 namespace aelfast {
 namespace {
 
-constexpr Index kTile = 160;   // Words. A group's scores then fit in L1.
-constexpr Index kBlock = 256;  // Rows that share one pass over the tables.
+constexpr Index kTile = 160;       // Words. A group's scores then fit in L1.
+constexpr Index kBlock = 256;      // Rows that share one pass over the tables.
+constexpr Index kTailBlock = 128;  // The same over the tail of packed tables.
 constexpr Index kGroup = kPanel;
 
 // Cuts rows into blocks of about equal size, at most `most` and in whole groups.
@@ -138,7 +139,7 @@ class Logits {
 // A row's softmax: its top word, that word's logit, and the sum of exp(logit - peak) over all the others.
 // Leaving the top word's 1 out keeps the digits of the rest when the softmax is sharp.
 struct Peak {
-  Index top;  // -1 until a logit has passed the peak that the row started with.
+  Index top;  // -1 until a logit is above minus infinity.
   float peak, rest;
 
   float log_total() const { return __builtin_log1pf(rest) + (peak - peak); }  // NaN if the peak is infinite.
@@ -160,9 +161,6 @@ class Softmax {
 
   Peak of(Index part, Index row) const { return {top_(part)[row], peak_(part)[row], rest_(part)[row]}; }
 
-  // Starts from a peak that an earlier thread's words are known to reach.
-  void assume(Index part, Index row, float peak) const { peak_(part)[row] = peak; }
-
   // Turns logits into exp(logit - peak), and a top word's into 0. `first` is the group's first row. When a row's
   // peak rises, calls overtaken(row, former top word, the factor by which earlier terms shrink).
   // `maxima` comes from the scores, and is overwritten with each row's sum.
@@ -177,7 +175,7 @@ class Softmax {
       if (peak[row] > -kInfinity) {
         const float shrink = __builtin_expf(peak[row] - maxima[row]);
         overtaken(first + row, top[row], shrink);
-        rest[row] = (rest[row] + (top[row] >= 0)) * shrink;
+        rest[row] = (rest[row] + 1) * shrink;
       }
       top[row] = tile.words.first + word, peak[row] = maxima[row], scores.at(word, row) = -kInfinity;
     }

@@ -19,7 +19,8 @@ struct Sweep {
   float* expected;
   int64_t* top;
   float* lse;
-  T* grad_outputs;  // The last of Triton's slots.
+  T* grad_outputs;
+  const void *pack_bytes, *pack_notes, *pack_marks;  // Null for plain tables. The last of Triton's slots.
   int64_t weight_stride, embedding_stride;
   int steps, hidden, width;
   int blocks, block_rows, record_size;
@@ -29,6 +30,7 @@ struct Sweep {
         embedding(a.address("embedding")), biases(a.address("biases")), running(a.address("running")),
         records(a.address("records")), noisy(a.address("noisy")), expected(a.address("expected")),
         top(a.address("top")), lse(a.address("lse")), grad_outputs(a.address("grad_outputs")),
+        pack_bytes(a.address("pack_bytes")), pack_notes(a.address("pack_notes")), pack_marks(a.address("pack_marks")),
         weight_stride(a["weight_stride"]), embedding_stride(a["embedding_stride"]), steps(a.size("steps")),
         hidden(a.size("hidden")), width(a.size("width")), blocks(a.size("sweep_blocks")),
         block_rows(a.size("sweep_rows")), record_size(a.size("record_size")) {}

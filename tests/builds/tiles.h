@@ -82,10 +82,29 @@ __attribute__((noinline, no_sanitize("address", "undefined"))) inline void multi
   _mm_setcsr(saved);
 }
 
+__attribute__((noinline, no_sanitize("address", "undefined"))) inline void multiply_bytes(TileRegister& c, const TileRegister& a,
+                                                                                          const TileRegister& b) {
+  typedef int32_t Words __attribute__((vector_size(64), aligned(4)));
+  for (Index m = 0; m < c.rows; ++m)
+    for (Index k = 0; k < b.rows; ++k)
+      for (int byte = 0; byte < 4; ++byte)
+        *(Words*)c.words[m] += int32_t(a.words[m][k] >> 8 * byte & 0xff) * (*(const Words*)b.words[k] << (24 - 8 * byte) >> 24);
+}
+
 template <int C, int A, int B>
-void tile_dot() {
+void tile_product(void (*multiply)(TileRegister&, const TileRegister&, const TileRegister&)) {
   or_fault(C != A && C != B && A != B, "a product names one tile twice");
   TileRegister &c = valid_tile(C), &a = valid_tile(A), &b = valid_tile(B);
   or_fault(c.rows == a.rows && c.bytes == b.bytes && a.bytes == 4 * b.rows, "the tiles' shapes do not match");
-  multiply_bf16(c, a, b);
+  multiply(c, a, b);
+}
+
+template <int C, int A, int B>
+void tile_dot() {
+  tile_product<C, A, B>(multiply_bf16);
+}
+
+template <int C, int A, int B>
+void tile_dot_bytes() {
+  tile_product<C, A, B>(multiply_bytes);
 }

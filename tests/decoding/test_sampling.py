@@ -89,14 +89,16 @@ def test_policy_samples_follow_the_model():
     models, config = plain.networks("gru", 1, V, language_model=True), DecodeConfig(max_length=2)
     queries = plain.tokens([1] * 2000, vocabulary=V)
     expected = distribution(next_scores(models, queries, 0, config), on_policy, config)
-    assert_follows(without_ends(sample_replies(models.generator, queries, 2)), expected)
+    assert_follows(
+        without_ends(sample_replies(models.generator, models.generator.frozen_output(), queries, 2)), expected
+    )
 
 
 @pytest.mark.parametrize("kind", ["gru", "mixed"])
 def test_completions_follow_the_model_from_each_prefix(kind):
     models, config = plain.networks(kind, 1, V, language_model=True), DecodeConfig(max_length=4)
     batch = Batch(plain.tokens([4, 2], 1, kind == "mixed", V), plain.tokens([2, 3], 2, vocabulary=V))
-    completions = complete_prefixes(models.generator, batch, 800, 4)
+    completions = complete_prefixes(models.generator, models.generator.frozen_output(), batch, 800, 4)
     replies = without_ends(completions.replies)
     assert len(replies) == 5 * 800
     for row, step in [(0, 0), (0, 1), (1, 0), (1, 1), (1, 2)]:

@@ -43,7 +43,7 @@ def runtime():
 def interpreted(kernel, constants, options):
     def run(arguments, step, blocks):
         try:
-            slots = torch.frombuffer((ctypes.c_int64 * 13).from_address(arguments), dtype=torch.int64)
+            slots = torch.frombuffer((ctypes.c_int64 * 16).from_address(arguments), dtype=torch.int64)
             kernel[(blocks,)](slots, step, *constants, **dict(options))
         except BaseException:  # ctypes would swallow it.
             traceback.print_exc()

@@ -40,11 +40,16 @@ class Case(NamedTuple):
         soft = Soft(grad.float(), grad.float(), ids, floats)
         projection = hidden, tables.weight, tables.bias
 
-        def step(backward):
+        def step(backward, packed=False):
             staged = sweeps.stage(tables, dtype, rounded=True)
             plan = sweeps.soft_plan(staged, dtype, rows, self.hidden if backward else self.width, backward)
             rollout_sweep[(plan.blocks,)](
-                ids, 0, DTYPES[dtype], backward, **sweeps.soft_constants(staged, plan)
+                ids,
+                0,
+                DTYPES[dtype],
+                backward,
+                packed and plan.tiling.resident,
+                **sweeps.soft_constants(staged, plan),
             )
 
         {
@@ -59,11 +64,17 @@ class Case(NamedTuple):
             "sample": lambda: sweeps.sample(*projection, 1.0, floats.double()),
             "step": lambda: step(False),
             "step back": lambda: step(True),
+            "packed step": lambda: step(False, True),
+            "packed step back": lambda: step(True, True),
         }[self.op]()
 
 
 PAPERS = [
-    *(Case(op, rows) for op in ("step", "step back") for rows in (64, 256)),
+    *(
+        Case(op, rows)
+        for op in ("step", "step back", "packed step", "packed step back")
+        for rows in (64, 256)
+    ),
     Case("embed", 64),
     Case("embed", 64, stored=FP32),
     Case("embed tables", 64),
@@ -108,18 +119,20 @@ def fullest_launches(card):
     def note_launch(kernel, *args, grid, warmup, **kwargs):
         if chosen:
             tiling, size = chosen.pop()
-            if size >= fullest.get(tiling, (0,))[0]:
-                fullest[tiling] = size, partial(kernel[grid], *args, **kwargs)
+            key = tiling, kernel is rollout_sweep and tiling.resident
+            if size >= fullest.get(key, (0,))[0]:
+                fullest[key] = size, partial(kernel[grid], *args, **kwargs)
 
     with compiling(card), pytest.MonkeyPatch.context() as patch:
         patch.setattr(JITFunction, "run", note_launch)
         patch.setattr(launch, "choose_tiling", note_tiling)
         dtypes = (BF16, None), (BF16, FP32), (FP32, None)
+        ops = "embed", "embed tables", "loss", "topk", "packed step", "packed step back"
         widths = 16, 128, 200, 256, 304, 400, 512
         for op, rows, (dtype, stored), hidden, width in itertools.product(
-            ("embed", "embed tables", "loss", "topk"), (1, 65), dtypes, widths, widths
+            ops, (1, 65), dtypes, widths, widths
         ):
-            if limits.takes_sweep(dtype, hidden, width):
+            if limits.takes_sweep(dtype, hidden, width) and not ("packed" in op and dtype == FP32):
                 Case(op, rows, dtype, hidden, width, stored).run()
     return fullest.values()
 
@@ -128,7 +141,8 @@ def fullest_launches(card):
 def test_the_papers_shapes(name):
     # At most a few values are put aside while the loop runs. The tiles were not chosen for Ampere.
     for case in PAPERS:
-        compile_and_check(case.run, CARDS[name], spill_bytes=16 if CARDS[name].hopper else 128)
+        spills = 256 if "packed" in case.op else 16 if CARDS[name].hopper else 128
+        compile_and_check(case.run, CARDS[name], spill_bytes=spills)
 
 
 @pytest.mark.parametrize("name", ["sm_86", "sm_90"])

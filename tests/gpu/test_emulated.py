@@ -71,13 +71,13 @@ def runs(request, tmp_path_factory):
     def run(name, folder):
         if name in SANITIZERS:
             return run_tests("test_recurrences.py", **build_for_host(plain, name, folder))
-        return run_tests("test_sweeps.py", AELFAST_EMULATE="triton")
+        return run_tests(f"test_{name}.py", AELFAST_EMULATE="triton")
 
     with ThreadPoolExecutor() as pool:
         yield {name: pool.submit(run, name, tmp_path_factory.mktemp("run")) for name in wanted}
 
 
-@pytest.mark.parametrize("name", ["triton", *SANITIZERS])
+@pytest.mark.parametrize("name", ["sweeps", "packed", *SANITIZERS])
 def test_emulated(runs, name):
     result = runs[name].result()
     assert result.returncode == 0, result.stdout[-8000:] + result.stderr[:8000]

@@ -3,10 +3,12 @@
 import pytest
 import torch
 
+from aelfast.kernels import packing
 from aelfast.kernels.gpu import launch
 from tests.accuracy import with_gradients
 from tests.gpu.checks import DTYPES, check_rollout, check_scan, rollout_inputs, run_rollout, scan_problem
 from tests.gpu.conftest import EMULATED
+from tests.ops import test_packed as packed
 
 
 def ragged(batch, steps):
@@ -68,6 +70,13 @@ def test_rollout_with_lengths_and_an_end_word(device, dtype, hard):
 def test_rollout_at_the_papers_widths(device):
     inputs, noise = rollout_inputs(3, 2, 100, 200, 300, torch.bfloat16, device)
     check_rollout(inputs, noise, torch.tensor([2, 1, 2], device=device))
+
+
+@pytest.mark.parametrize("kind", ["long-tailed", "spike"])
+def test_packed_rollout(device, kind, monkeypatch):
+    monkeypatch.setattr(packing, "FEWEST_WORDS", 1000)
+    decoder = packed.make_decoder(kind, device, words=1400)
+    packed.check(decoder, packed.inputs(3, device), 2, torch.tensor([2, 1, 2]))
 
 
 def test_rollout_splits_the_vocabulary_anew_as_rows_finish(device, pretend):

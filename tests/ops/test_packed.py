@@ -1,4 +1,4 @@
-"""Rollouts on packed tables keep the accuracy rule whether the tables suit the shortcut or not."""
+"""Packed tables keep the accuracy rule whether they suit the shortcut or not."""
 
 import copy
 
@@ -7,54 +7,20 @@ import torch
 from torch import nn
 
 import aelfast
-from aelfast.kernels import packing
-from tests.accuracy import assert_accurate, with_gradients
+from aelfast import kernels
+from aelfast.nn.projection import PackedProjection, freeze
+from tests.accuracy import assert_accurate, check_against_formula, with_gradients
 from tests.ops.test_recurrence_accuracy import plain_rollout
+from tests.tables import HIDDEN, KINDS, WIDTH, make_tables
 
-WORDS, HIDDEN, WIDTH = 6001, 40, 36
-KINDS = [
-    "long-tailed",
-    "steep",
-    "flat",
-    "sharp",
-    "shuffled",
-    "spike",
-    "tied",
-    "clustered",
-    "loud tail",
-    "banned",
-    "no bias",
-]
+WORDS = 14_001  # Enough tiles for some to go unaudited.
 
 
-def make_decoder(kind, device="cpu", dtype=torch.bfloat16, **options):
-    torch.manual_seed(0)
-    weight, embedding = torch.randn(WORDS, HIDDEN) * 3 / HIDDEN**0.5, torch.randn(WORDS, WIDTH)
-    bias, tail = -1.4 * torch.arange(1.0, WORDS + 1).log(), slice(300, None)
-    match kind:
-        case "steep":
-            bias *= 2
-        case "flat":
-            weight, bias = weight / 50, bias / 100
-        case "sharp":
-            weight *= 8
-        case "shuffled":  # The frequencies hide in the weight, where sorting cannot find them.
-            weight[:, 0], bias = bias[torch.randperm(WORDS)] * 2, bias * 0
-        case "spike":
-            weight[[2000, 4000, 6000]] *= 25
-        case "tied":
-            embedding = weight[:, :WIDTH] * 2
-        case "clustered":  # The light words' errors all point one way.
-            cluster = torch.randint(4, (WORDS - 300,))
-            weight[tail], embedding[tail] = weight[cluster], 3 * embedding[cluster]
-        case "loud tail":
-            embedding[tail] *= 100
-        case "banned":
-            bias[torch.rand(WORDS) < 0.5] = -torch.inf
-    order = torch.randperm(WORDS)
-    projection = nn.Linear(HIDDEN, WORDS, bias=kind != "no bias").requires_grad_(False)
-    projection.load_state_dict({"weight": weight[order], "bias": bias[order]}, strict=False)
-    parts = nn.GRUCell(WIDTH, HIDDEN), projection, nn.Embedding.from_pretrained(embedding[order])
+def make_decoder(kind, device="cpu", dtype=torch.bfloat16, words=WORDS, **options):
+    weight, embedding, bias = make_tables(kind, words)
+    projection = nn.Linear(HIDDEN, words, bias=kind != "no bias").requires_grad_(False)
+    projection.load_state_dict({"weight": weight, "bias": bias}, strict=False)
+    parts = nn.GRUCell(WIDTH, HIDDEN), projection, nn.Embedding.from_pretrained(embedding)
     return aelfast.nn.AELDecoder(*parts, noise_std=0.25, **options).to(device, dtype)
 
 
@@ -62,8 +28,13 @@ def inputs(batch, device="cpu", dtype=torch.bfloat16):
     return [torch.randn(batch, size).to(device, dtype) for size in (WIDTH, HIDDEN)]
 
 
-def check(decoder, tensors, steps, lengths=None):
-    packed, like = decoder.packed(), tensors[0]
+def needs_shortcut(device="cpu"):
+    if device == "cpu" and not kernels.takes_packed_projection(torch.empty(WORDS, 1, dtype=torch.bfloat16)):
+        pytest.skip("this back end sweeps a pack as it does any tables")
+
+
+def check(decoder, tensors, steps, lengths=None, packed=None):
+    packed, like = packed or decoder.packed(), tensors[0]
 
     def ours(*tensors):
         torch.manual_seed(1)
@@ -83,7 +54,8 @@ def check(decoder, tensors, steps, lengths=None):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_any_tables(device, kind):
-    for batch, steps in ((70, 1), (9, 3)):
+    needs_shortcut(device)
+    for batch, steps in ((131, 1), (9, 3)):
         check(make_decoder(kind, device), inputs(batch, device), steps)
 
 
@@ -98,16 +70,89 @@ def test_settings_carry_over(device, hard):
         assert not any(words[length:])
 
 
-def test_the_shortcut_is_taken_and_its_check_matters(monkeypatch):
-    """With a sketch that sees no error, the same test fails."""
-    digest = packing.digest
-    monkeypatch.setattr(
-        packing,
-        "digest",
-        lambda *x: (found := digest(*x))._replace(sketch=found.sketch * 0, probes=found.probes * 0),
-    )
-    with pytest.raises(AssertionError, match="error"):
-        check(make_decoder("clustered"), inputs(20), 4)
+@pytest.mark.parametrize("part", [2, 3, 6, 7])
+def test_every_table_of_bytes_is_used(part):
+    needs_shortcut()
+    packed, tensors = make_decoder("long-tailed").eval().packed(), inputs(20)
+    before = with_gradients(lambda *x: packed(*x, 1), tensors)[-1]
+    tiles = getattr(packed, f"pack_{part}")
+    tiles[0] = tiles[1]
+    assert not with_gradients(lambda *x: packed(*x, 1), tensors)[-1].equal(before)
+
+
+@pytest.mark.parametrize("kind", ["clustered", "loud tail"])
+def test_the_audit_catches_a_forecast_that_sees_no_risk(kind):
+    needs_shortcut()
+    decoder = make_decoder(kind)
+    packed = decoder.packed()
+    for sizes in (packed.pack_1, packed.pack_5):
+        sizes.view(torch.float32)[:, 3] = 0
+    check(decoder, inputs(20), 3, packed=packed)
+
+
+def projection_problem(kind, device, rows):
+    """A packed layer, rows for it, and their log-softmax as a function of the rows."""
+    needs_shortcut(device)
+    weight, _, bias = (table.to(device, torch.bfloat16) for table in make_tables(kind, WORDS))
+    output = freeze(weight, bias)
+    assert isinstance(output, PackedProjection) == (device == "cpu")
+    hidden = (torch.randn(rows, HIDDEN) * 0.5).to(weight)
+    return output, hidden, lambda x: nn.functional.linear(x, weight.to(x), bias.to(x)).log_softmax(1)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_top_k_of_any_tables(device, kind):
+    output, hidden, log_softmax = projection_problem(kind, device, 131)
+    log_probs, ids = output.topk(hidden, 9)
+    exact, stock = log_softmax(hidden.double()), log_softmax(hidden).topk(9)
+    best = exact.topk(9).values
+    torch.testing.assert_close(exact.gather(1, ids), best, rtol=1e-5, atol=1e-4)
+    assert (ids.sort().values.diff() > 0).all()
+    assert_accurate([log_probs], [stock.values], [best])
+    alone = output.topk(hidden[77:78], 9)
+    assert alone[0].equal(log_probs[77:78]) and alone[1].equal(ids[77:78])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_samples_of_any_tables(device, kind):
+    """Each word is drawn where the exact cumulative probability, in the pack's order, passes its number."""
+    output, hidden, log_softmax = projection_problem(kind, device, 131)
+    uniform = 1 - torch.rand(len(hidden), dtype=torch.float64, device=device) ** 3  # Often in the tail.
+    banned = [int(log_softmax(hidden).float().exp().sum(0).argmax()), 5]
+    log_probs, ids = output.sample(hidden, uniform, banned, 1.25)
+
+    def tempered(rows):
+        return (
+            log_softmax(rows).index_fill(1, torch.tensor(banned, device=device), -torch.inf) / 1.25
+        ).log_softmax(1)
+
+    exact, order = tempered(hidden.double()), getattr(output, "order", torch.arange(WORDS, device=device))
+    chosen = exact.gather(1, ids[:, None])[:, 0]
+    ends = exact.exp()[:, order].cumsum(1).gather(1, order.argsort()[ids, None])[:, 0]
+    assert ((ends - chosen.exp() - 3e-3 <= uniform) & (uniform <= ends + 3e-3)).all()
+    assert_accurate([log_probs], [tempered(hidden).gather(1, ids[:, None])[:, 0]], [chosen])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_loss_on_any_tables(device, kind):
+    output, hidden, log_softmax = projection_problem(kind, device, 131)
+    probabilities = log_softmax(hidden.double()).exp()
+    for targets in (probabilities.multinomial(1), probabilities.argmax(1, keepdim=True)):
+        check_against_formula(
+            lambda x, targets=targets: output.losses(x, targets[:, 0]),
+            lambda x, targets=targets: -log_softmax(x).gather(1, targets)[:, 0],
+            [hidden],
+        )
+
+
+def test_a_nan_stays_in_its_row_of_a_projection(device):
+    output, hidden, _ = projection_problem("long-tailed", device, 3)
+    hidden[1, 0] = torch.nan
+    chosen = output.topk(hidden, 1), output.sample(hidden, torch.rand(3, device=device), [0])
+    assert all(0 <= word < WORDS for _, ids in chosen for word in ids.flatten().tolist())
+    losses = with_gradients(lambda x: output.losses(x, chosen[1][1]), [hidden])
+    for result in (chosen[0][0], chosen[1][0], *losses):
+        assert result.isnan().view(3, -1).any(1).tolist() == [False, True, False]
 
 
 def test_float32_stays_exact(device):

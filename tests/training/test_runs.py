@@ -1,14 +1,18 @@
 import json
 import pickle
 import shutil
+from itertools import count
 from pathlib import Path
 
 import pytest
+import torch
 
 import aelfast
+from aelfast.cli import main
 from aelfast.errors import UserError
 from aelfast.runs import Run
-from tests.helpers import train_tiny
+from aelfast.training.stages.ael import Ael
+from tests.helpers import train_arguments, train_tiny
 from tests.training.support import records
 
 VERSION_1 = Path(__file__).with_name("run_v1")
@@ -37,6 +41,37 @@ def test_a_version_1_folder_can_be_trained_on(tmp_path):
     assert records(new, split="train")[0]["perplexity"] < 1.5
 
 
+def test_the_command_that_began_a_version_1_run_goes_on_with_its_settings(tmp_path, monkeypatch):
+    earlier = {
+        "min_steps": 400,
+        "learning_rate": 4e-4,
+        "decay": 0.5,
+        "search_weight": 0.35,
+        "search_count": 0,
+        "mle_weight": 10,
+    }
+    settings = {"ael.guard": False, "machine.checkpoint_seconds": 0}
+    old = settings | {f"ael.{name}": value for name, value in earlier.items()}
+    whole = train_tiny(tmp_path, "gan-ael", settings=old, out="whole")
+
+    def interrupt(stage):
+        if next(steps) == 3:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        steps = count()
+        patch.setattr(Ael, "end_step", interrupt)
+        assert main(train_arguments(tmp_path, "gan-ael", settings=old)) == 130
+    edit_manifest(
+        tmp_path / "run", lambda m: (m.update(format_version=1), m["config"]["ael"].pop("search_count"))
+    )
+    for _ in range(2):  # It resumes, and is then found finished.
+        resumed = Run.open(train_tiny(tmp_path, "gan-ael", settings=settings))
+    assert resumed.config == Run.open(whole).config
+    torch.testing.assert_close(resumed.weights(), Run.open(whole).weights(), rtol=0, atol=0)
+    assert main(train_arguments(tmp_path, "gan-ael", settings=settings | {"ael.search_count": 3})) == 1
+
+
 def test_settings_that_an_older_run_lacks_take_their_defaults(run):
     edit_manifest(run, lambda manifest: manifest["config"].pop("guard"))
     assert Run.open(run).config.guard.perplexity_ratio == 1.15
@@ -45,7 +80,7 @@ def test_settings_that_an_older_run_lacks_take_their_defaults(run):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda manifest: manifest.update(format_version=2), "format version 2"),
+        (lambda manifest: manifest.update(format_version=3), "format version 3"),
         (lambda manifest: manifest.pop("format_version"), "no format_version"),
         (lambda manifest: manifest.update(config=[]), "damaged"),
         (lambda manifest: manifest["config"]["model"].update(hidden_size="32"), "must be a whole number"),

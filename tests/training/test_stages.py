@@ -7,15 +7,17 @@ import pytest
 import torch
 
 from aelfast.runs import Run
-from aelfast.runs.config import GuardConfig, StageConfig
-from aelfast.text.batches import Batch
+from aelfast.runs.config import GuardConfig, MachineConfig, StageConfig
+from aelfast.text.batches import Batch, Tokens
 from aelfast.text.vocabulary import END, UNK
 from aelfast.training import guard
+from aelfast.training.cluster import Cluster
 from aelfast.training.optimizer import Optimizer
 from aelfast.training.stages.ael import Ael
 from aelfast.training.stages.base import Totals
 from aelfast.training.stages.likelihood import drop_words
 from aelfast.training.steps import Stepper
+from aelfast.training.usage import Usage
 from tests.helpers import train_tiny
 from tests.training.support import changed, gradients, make_stage, records
 
@@ -92,7 +94,7 @@ def test_each_player_gets_the_gradient_of_its_own_loss_alone(tmp_path, recipe):
         assert torch.equal(fake.lengths, batch.reply.lengths)
         generators = (real - generated).norm(dim=1).mean()
     else:
-        generators = -believed.log().mean() + 10 * generator.loss(batch)[0] / batch.reply.lengths.sum()
+        generators = -believed.log().mean() + 14 * generator.loss(batch)[0] / batch.reply.lengths.sum()
     judges = -(judge(query, real).sigmoid().log() + (1 - believed).log()).mean()
     stage.networks.zero_grad()
     generators.backward(inputs=list(generator.cell.parameters()), retain_graph=True)
@@ -117,10 +119,23 @@ def test_the_search_term_trains_against_the_beams_replies(tmp_path):
         )
         stage, queries = stepper.stage, stepper.stage.pairs.batch(np.arange(8)).query
         found = Batch(queries, stage.search(queries))
-        stepper.step(0, 1.0)
+        stepper.step(0, 0.0)  # Only counts.
+        stepper.step(1, 1.0)
         return stage.generator.loss(found)[0].item()
 
     assert surprise_after(1.0) > surprise_after(0.0)
+
+
+def test_usage_is_the_fading_count_of_earlier_steps():
+    usage = Usage(Cluster(MachineConfig(device="cpu")))
+    replies = Tokens(torch.tensor([[5, 6, 7], [5, 6, 0], [6, 7, 9]]), torch.tensor([3, 2, 3]))
+    usage.add(replies)
+    assert not usage.of(replies).any()
+    usage.end_step()
+    assert usage.of(replies).tolist() == [[2, 2, 2], [2, 2, 0], [1, 2, 1]]
+    usage.add(replies)
+    usage.end_step()
+    assert usage.of(replies)[2].tolist() == pytest.approx([1.9, 3.8, 1.9])
 
 
 @pytest.mark.parametrize("reward", ["completions", "prefixes"])

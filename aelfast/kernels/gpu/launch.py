@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from aelfast.kernels.gpu.matrices import padded, part_width, streamed_width
+from aelfast.kernels.interface import FEW_ROWS
 
-# Up to this many rows a sweep waits on memory, so a float32 table is rounded as it is read, not beforehand.
-FEW_ROWS = 64
 # If two threads compiled one kernel, Triton would drop the first copy and unload it from under its graphs.
 _LOADING = threading.Lock()
 

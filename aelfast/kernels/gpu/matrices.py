@@ -172,3 +172,16 @@ def close_sums(sums, factor, starts, live, WIDTH: tl.constexpr):
         tl.debug_barrier()
         for first in range(0, WIDTH, 32):
             write(sums, first, read(sums, first, 32) * factor[:, None])
+
+
+@triton.jit
+def row_dots(left, right, ids, live, WIDTH: tl.constexpr):
+    """(left[ids] * right[ids]).sum(1), a few columns at a time to spare registers."""
+    total = tl.zeros((ids.shape[0], 32), tl.float32)
+    for start in tl.static_range(0, WIDTH, 32):
+        columns = start + tl.arange(0, 32)[None, :]
+        places, mask = ids[:, None] * WIDTH + columns, live[:, None] & (columns < WIDTH)
+        total += tl.load(left + places, mask, 0.0).to(tl.float32) * tl.load(right + places, mask, 0.0).to(
+            tl.float32
+        )
+    return tl.sum(total, 1)

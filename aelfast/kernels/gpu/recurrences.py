@@ -1,6 +1,7 @@
 """The `Recurrences` protocol on the CUDA module. Only the rollout needs Triton, and imports it late."""
 
 import struct
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -62,6 +63,16 @@ def scan_backward(
     return result
 
 
+def pack(weight: Tensor, embedding: Tensor) -> list[Tensor]:
+    from aelfast.kernels.gpu import packed
+
+    return packed.pack(weight, embedding)
+
+
+def record_size(pack: Sequence[Tensor], width: int) -> int:
+    return 0
+
+
 def rollout(
     first_input: Tensor,
     state: Tensor,
@@ -71,6 +82,8 @@ def rollout(
     lengths: Tensor,
     straight_through: bool,
     end_id: int,
+    pack: Sequence[Tensor],
+    record: Tensor,
 ) -> Trace:
     hidden, width = state.shape[1], first_input.shape[1]
     trace = Trace.empty(first_input, noise)
@@ -92,12 +105,20 @@ def rollout(
         grad_outputs=None,
         **_contiguous(cell),
         **trace._asdict(),
-        **_sweep_arguments(tables, trace, backward=False),
+        **_sweep_arguments(tables, pack, trace, backward=False),
     )
     return trace
 
 
-def rollout_backward(trace: Trace, state: Tensor, cell: Cell, tables: Tables, grad: Tensor) -> TraceGradients:
+def rollout_backward(
+    trace: Trace,
+    state: Tensor,
+    cell: Cell,
+    tables: Tables,
+    grad: Tensor,
+    pack: Sequence[Tensor],
+    record: Tensor,
+) -> TraceGradients:
     from aelfast.kernels.gpu.launch import dense
 
     (batch, hidden), width = state.shape, grad.shape[2]
@@ -115,7 +136,7 @@ def rollout_backward(trace: Trace, state: Tensor, cell: Cell, tables: Tables, gr
         **_contiguous(cell),
         **{name: dense(part) for name, part in trace._asdict().items()},
         **_gradient_arguments(result),
-        **_sweep_arguments(tables, trace, backward=True),
+        **_sweep_arguments(tables, pack, trace, backward=True),
     )
     return result
 
@@ -146,7 +167,7 @@ def _scan_arguments(
     }
 
 
-def _sweep_arguments(tables: Tables, trace: Trace, backward: bool) -> dict[str, Any]:
+def _sweep_arguments(tables: Tables, pack: Sequence[Tensor], trace: Trace, backward: bool) -> dict[str, Any]:
     """Triton's kernel for one step, the tables as it reads them, and its working memory."""
     from aelfast.kernels.gpu import launch, sweeps
     from aelfast.kernels.gpu.rollout import DTYPES, rollout_sweep
@@ -158,11 +179,21 @@ def _sweep_arguments(tables: Tables, trace: Trace, backward: bool) -> dict[str, 
         weight, embedding, biases, scale = tables = sweeps.stage(tables, dtype, rounded=True)
         summed = hidden if backward else width
         plan = sweeps.soft_plan(tables, dtype, batch, summed, backward)
+        pack = pack if plan.tiling.resident else ()
         scratch = like.new_empty(extension.module.rollout_bytes() // 8, dtype=torch.int64)
         sweep = launch.load_kernel(
-            rollout_sweep, scratch, 0, DTYPES[dtype], backward, **sweeps.soft_constants(tables, plan)
+            rollout_sweep,
+            scratch,
+            0,
+            DTYPES[dtype],
+            backward,
+            bool(pack),
+            **sweeps.soft_constants(tables, plan),
         )
+    marks = -(-batch // plan.tiling.held) * -(-words // plan.tiling.tile)
+    packed = (*pack, like.new_empty(marks, dtype=torch.int32)) if pack else (None,) * 3
     return {
+        **dict(zip(("pack_bytes", "pack_notes", "pack_marks"), packed, strict=True)),
         "steps": steps,
         "batch": batch,
         "hidden": hidden,

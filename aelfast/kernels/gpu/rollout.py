@@ -19,7 +19,7 @@ def address(arguments, slot, dtype):
 
 @triton.jit(do_not_specialize=["step"])
 def rollout_sweep(
-    arguments, step, DTYPE: tl.constexpr, BACKWARD: tl.constexpr,
+    arguments, step, DTYPE: tl.constexpr, BACKWARD: tl.constexpr, PACKED: tl.constexpr,
     H: tl.constexpr, D: tl.constexpr, W_STRIDE: tl.constexpr, E_STRIDE: tl.constexpr,
     ROWS: tl.constexpr, WORDS: tl.constexpr, RESIDENT: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
@@ -33,6 +33,13 @@ def rollout_sweep(
     records = address(arguments, 7, tl.float32)
     hidden = address(arguments, 8, DTYPE) + first_row * H
     rows, order = tl.load(running), running + 1
+    pack = None
+    if PACKED:
+        pack = (
+            address(arguments, 13, tl.int8),
+            address(arguments, 14, tl.float32),
+            address(arguments, 15, tl.int32),
+        )
     # Each sweep runs against the one before, so it starts on the words that are still in L2.
     if BACKWARD:
         expected = address(arguments, 9, tl.float32) + first_row * D
@@ -41,10 +48,10 @@ def rollout_sweep(
         grad = address(arguments, 12, DTYPE) + first_row * D
         backward_sweep(
             hidden, weight, embedding, biases, grad, expected, top, lse, order, records, rows, words, scale,
-            1 - step % 2, H, D, W_STRIDE, E_STRIDE, ROWS, WORDS, RESIDENT, STAGES,
+            1 - step % 2, H, D, W_STRIDE, E_STRIDE, ROWS, WORDS, RESIDENT, STAGES, pack,
         )  # fmt: skip
     else:
         forward_sweep(
             hidden, weight, embedding, biases, None, order, records, rows, words, scale,
-            step % 2, H, D, W_STRIDE, E_STRIDE, ROWS, WORDS, RESIDENT, STAGES,
+            step % 2, H, D, W_STRIDE, E_STRIDE, ROWS, WORDS, RESIDENT, STAGES, pack,
         )  # fmt: skip

@@ -11,9 +11,9 @@ from aelfast.kernels import chunked
 from aelfast.kernels.gpu import choose, launch, limits, merge, table
 from aelfast.kernels.gpu.backward import backward_sweep
 from aelfast.kernels.gpu.forward import forward_sweep
-from aelfast.kernels.gpu.launch import FEW_ROWS, Load, Plan, dense, streamable
+from aelfast.kernels.gpu.launch import Load, Plan, dense, streamable
 from aelfast.kernels.gpu.tiles import LOG2_E, MAX_TILE, prepare_bias, record_size
-from aelfast.kernels.interface import Gradients, Soft, Tables
+from aelfast.kernels.interface import FEW_ROWS, Gradients, Soft, Tables
 
 MAX_K = 64
 SUMMARY_BYTES = 64 << 20  # Top-k and sampling take the rows in batches whose summaries fit this.
@@ -91,8 +91,10 @@ def cross_entropy(
     row_weight: Tensor,
     smoothing: float,
     needs: Sequence[bool],
+    narrow: bool = False,
 ) -> tuple[Tensor, Tensor, Gradients]:
     for_hidden, for_weight, for_bias = needs
+    weight_dtype = weight.dtype if narrow else torch.float32
     grad_weight = grad_bias = None
     with torch.cuda.device_of(hidden):
         hidden, target, smoothing = dense(hidden), dense(target), float(smoothing)
@@ -119,7 +121,7 @@ def cross_entropy(
             kept = hidden.masked_fill((target < 0)[:, None], 0)
             grad_weight, grad_bias = _table_gradients(
                 table.LOSS_WEIGHT.value, kept, Tables(weight, weight, bias, 1.0), kept, terms,
-                torch.float32 if for_weight else None, torch.float32 if for_bias else None, smoothing / words,
+                weight_dtype if for_weight else None, torch.float32 if for_bias else None, smoothing / words,
             )  # fmt: skip
     return loss, lse, (grad_hidden, grad_weight, grad_bias)
 

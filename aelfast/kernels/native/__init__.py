@@ -1,6 +1,6 @@
 """The SIMD C++ back end for CPUs."""
 
-from aelfast.kernels.native import recurrences, sweeps
+from aelfast.kernels.native import packed, recurrences, sweeps
 from aelfast.kernels.native.binding import instruction_set, instruction_sets, multiplies_bf16, threads
 from aelfast.kernels.native.dense import linear, scaled
 
@@ -9,6 +9,7 @@ __all__ = [
     "instruction_sets",
     "linear",
     "multiplies_bf16",
+    "packed",
     "recurrences",
     "scaled",
     "sweeps",

@@ -16,7 +16,14 @@ module = import_module("aelfast._cpu")
 # them in again costs a third of a GRU's time. Any process that frees a large tensor ends up in this state.
 torch.empty(30 << 20, dtype=torch.uint8, device="cpu")
 
-_DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int64: 3, torch.float64: 3}
+_DTYPES = {
+    torch.float32: 0,
+    torch.int32: 0,
+    torch.bfloat16: 1,
+    torch.float16: 2,
+    torch.int64: 3,
+    torch.float64: 3,
+}
 
 Matrix = tuple[int, int, int, int, int, Tensor] | None
 
@@ -50,17 +57,12 @@ def matrix(tensor: Tensor | None) -> Matrix:
     """The last dimension as columns and the others as rows; a vector is one column. Copies if it must."""
     if tensor is None:
         return None
-    if tensor.dim() == 1:
-        return tensor.data_ptr(), _DTYPES[tensor.dtype], tensor.shape[0], 1, tensor.stride(0), tensor
-    if tensor.dim() == 2 and tensor.stride(1) == 1:
-        return (
-            tensor.data_ptr(),
-            _DTYPES[tensor.dtype],
-            tensor.shape[0],
-            tensor.shape[1],
-            tensor.stride(0),
-            tensor,
-        )
+    strides = tensor.stride()
+    if len(strides) == 1:
+        return tensor.data_ptr(), _DTYPES[tensor.dtype], tensor.numel(), 1, strides[0], tensor
+    if len(strides) == 2 and strides[1] == 1:
+        rows, cols = tensor.shape
+        return tensor.data_ptr(), _DTYPES[tensor.dtype], rows, cols, strides[0], tensor
     tensor, cols = tensor.contiguous(), tensor.shape[-1]
     return tensor.data_ptr(), _DTYPES[tensor.dtype], tensor.shape[:-1].numel(), cols, cols, tensor
 

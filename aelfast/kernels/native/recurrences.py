@@ -7,6 +7,7 @@ from torch import Tensor
 
 from aelfast.kernels.interface import Attention, Cell, Scan, ScanGradients, Tables, Trace, TraceGradients
 from aelfast.kernels.native.binding import Matrix, column, matrix, row, run, table_fields
+from aelfast.kernels.native.packed import coarse
 
 
 def _attention_fields(attention: Attention | None) -> tuple[Matrix, ...]:
@@ -66,11 +67,17 @@ def _cell_fields(cell: Cell) -> tuple[Matrix, ...]:
     return matrix(cell.weight_ih), matrix(cell.weight_hh), row(cell.bias_ih), row(cell.bias_hh)
 
 
-def _digest_fields(packed: Sequence[Tensor]) -> tuple[Matrix, ...]:
-    if not packed:
-        return (None,) * 7
-    *matrices, centre, energy, record = packed
-    return *map(matrix, matrices), row(centre), matrix(energy), matrix(record)
+def pack(weight: Tensor, embedding: Tensor) -> list[Tensor]:
+    return [*coarse(weight), *coarse(embedding)]
+
+
+def record_size(pack: Sequence[Tensor], width: int) -> int:
+    """That of `Record` in csrc/cpu/shortcut.h."""
+    return 2 * pack[0].shape[0] + width + 1
+
+
+def _pack_fields(pack: Sequence[Tensor], record: Tensor) -> list[Matrix]:
+    return [*map(matrix, pack), matrix(record)] if pack else [None] * 9
 
 
 def _trace_fields(trace: Trace) -> list[Matrix]:
@@ -86,9 +93,9 @@ def rollout(
     lengths: Tensor,
     straight_through: bool,
     end_id: int,
-    packed: Sequence[Tensor] = (),
+    pack: Sequence[Tensor],
+    record: Tensor,
 ) -> Trace:
-    """`packed` is empty, or the tables' `Digest` followed by a new record of it."""
     trace = Trace(*(part.zero_() for part in Trace.empty(first_input, noise)))
     torch.clamp(lengths, 0, noise.shape[0], out=trace.lengths)
     inputs = matrix(first_input), matrix(state), *_cell_fields(cell), *table_fields(tables)
@@ -96,7 +103,7 @@ def rollout(
         "rollout",
         state.dtype,
         *inputs,
-        *_digest_fields(packed),
+        *_pack_fields(pack, record),
         matrix(noise),
         straight_through,
         end_id,
@@ -106,9 +113,22 @@ def rollout(
 
 
 def rollout_backward(
-    trace: Trace, state: Tensor, cell: Cell, tables: Tables, grad: Tensor, packed: Sequence[Tensor] = ()
+    trace: Trace,
+    state: Tensor,
+    cell: Cell,
+    tables: Tables,
+    grad: Tensor,
+    pack: Sequence[Tensor],
+    record: Tensor,
 ) -> TraceGradients:
     result = TraceGradients(*(part.zero_() for part in TraceGradients.empty(state, grad)))
     inputs = *_trace_fields(trace), matrix(state), *_cell_fields(cell), *table_fields(tables)
-    run("rollout_backward", state.dtype, *inputs, *_digest_fields(packed), matrix(grad), *map(matrix, result))
+    run(
+        "rollout_backward",
+        state.dtype,
+        *inputs,
+        *_pack_fields(pack, record),
+        matrix(grad),
+        *map(matrix, result),
+    )
     return result

@@ -68,10 +68,11 @@ def cross_entropy(
     row_weight: Tensor,
     smoothing: float,
     needs: Sequence[bool],
+    narrow: bool = False,
 ) -> tuple[Tensor, Tensor, Gradients]:
     losses, lse = row_weight.new_zeros(hidden.shape[0]), row_weight.new_zeros(hidden.shape[0])
     d_hidden = losses.new_zeros(hidden.shape) if needs[0] else None
-    d_weight = losses.new_empty(weight.shape) if needs[1] else None
+    d_weight = (weight if narrow else losses).new_empty(weight.shape) if needs[1] else None
     d_bias = losses.new_empty(weight.shape[0]) if needs[2] else None
     inputs = matrix(hidden), matrix(weight), row(bias), 1.0, matrix(target), matrix(row_weight), smoothing
     outputs = matrix(losses), matrix(lse), matrix(d_hidden), matrix(d_weight), row(d_bias)
@@ -79,12 +80,12 @@ def cross_entropy(
     return losses, lse, (d_hidden, d_weight, d_bias)
 
 
-def _choices(hidden: Tensor, *shape: int) -> tuple[Tensor, Tensor]:
+def choices(hidden: Tensor, *shape: int) -> tuple[Tensor, Tensor]:
     return hidden.new_empty(shape, dtype=torch.float32), hidden.new_empty(shape, dtype=torch.int64)
 
 
 def topk(hidden: Tensor, weight: Tensor, bias: Tensor | None, k: int) -> tuple[Tensor, Tensor]:
-    chosen = _choices(hidden, hidden.shape[0], k)
+    chosen = choices(hidden, hidden.shape[0], k)
     run("topk", hidden.dtype, matrix(hidden), matrix(weight), row(bias), 1.0, *map(matrix, chosen))
     return chosen
 
@@ -92,7 +93,7 @@ def topk(hidden: Tensor, weight: Tensor, bias: Tensor | None, k: int) -> tuple[T
 def sample(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, scale: float, uniform: Tensor
 ) -> tuple[Tensor, Tensor]:
-    chosen = _choices(hidden, hidden.shape[0])
+    chosen = choices(hidden, hidden.shape[0])
     run(
         "sample",
         hidden.dtype,

@@ -9,7 +9,7 @@ import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
-from aelfast.decoding import DecodeConfig
+from aelfast.decoding import DecodeConfig, Decoder
 from aelfast.models.discriminator import Discriminator
 from aelfast.runs.config import AdversarialConfig
 from aelfast.text.batches import Batch, Tokens
@@ -52,6 +52,9 @@ class Adversarial(Stage):
     def discriminator_loss(self, batch: Batch, totals: Totals) -> Losses:
         """`discrimination` of the real replies from newly generated ones."""
 
+    def begin(self) -> None:
+        self.decoder = Decoder(self.generator, dtype=self.validation.cluster.dtype)
+
     def groups(self) -> dict[str, Group]:
         return {
             "generator": Group(list(self.generator.decoder_parameters()), self.settings.learning_rate),
@@ -68,7 +71,7 @@ class Adversarial(Stage):
         validation = self.validation
         perplexity = validation.perplexity(lambda rows: self.generator.loss(validation.batch(rows)))
         replies = (
-            validation.reply_scores(self.networks, self.plain_search) if math.isfinite(perplexity) else {}
+            validation.reply_scores(self.decoder, self.plain_search) if math.isfinite(perplexity) else {}
         )
         return {"perplexity": perplexity, **replies}
 

@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from aelfast.decoding import Decoder
 from aelfast.nn import Rollout
 from aelfast.text.batches import Batch, Tokens
 from aelfast.text.vocabulary import END, PAD
@@ -17,6 +16,7 @@ from aelfast.training.cluster import Losses
 from aelfast.training.stages.adversarial import Adversarial, discrimination
 from aelfast.training.stages.base import Phase, Totals
 from aelfast.training.stages.likelihood import teacher_forced
+from aelfast.training.usage import Usage
 
 
 class Ael(Adversarial):
@@ -41,11 +41,10 @@ class Ael(Adversarial):
         loss = per_pair.sum() / totals.pairs
         logged = {"generator_loss": loss, "length": (fake.lengths - 1).sum() / totals.pairs}
         if settings.mle_weight:
-            logged["nll"] = teacher_forced(self.generator, batch, totals)["nll"]
+            logged["nll"] = teacher_forced(self.generator, batch, totals, self.decoder.output)["nll"]
             loss = loss + settings.mle_weight * logged["nll"]
         if settings.search_weight:
-            searched = self.generator.loss(Batch(batch.query, self.search(batch.query)))[0]
-            loss = loss - settings.mle_weight * settings.search_weight * searched / totals.reply_tokens
+            loss = loss + settings.mle_weight * settings.search_weight * self.dullness(batch, totals)
         if train_discriminator:
             logged |= self.judge(query, real, fake, totals)
             loss = loss + logged["discriminator_loss"]
@@ -56,15 +55,23 @@ class Ael(Adversarial):
         return self.judge(query, real, self.rollout(batch), totals)
 
     def begin(self) -> None:
+        super().begin()
+        self.usage = Usage(self.validation.cluster)
         settings = self.config.ael
         with self.validation.cluster.autocast():
-            self.searcher = Decoder(self.generator)
             self.replier = self.generator.soft_replier(
                 noise_std=settings.noise_variance**0.5,
                 temperature=settings.temperature,
                 straight_through=settings.straight_through,
                 stop_at_end=settings.stop_at_end,
             )
+
+    def end_step(self) -> None:
+        if self.config.ael.search_weight:
+            self.usage.end_step()
+
+    def memory(self) -> dict[str, Tensor]:
+        return {"usage": self.usage.counts}
 
     def rollout(self, batch: Batch) -> Rollout:
         most = self.config.model.discriminator_length
@@ -76,12 +83,23 @@ class Ael(Adversarial):
         generated = self.discriminator.reply_features(fake.embeddings.detach(), fake.lengths)
         return discrimination(self.discriminator(query, real), self.discriminator(query, generated), totals)
 
-    def search(self, queries: Tokens) -> Tokens:
-        """The beam's replies, which are trained against.
+    def dullness(self, batch: Batch, totals: Totals) -> Tensor:
+        """The log-probability of the beam's words, each as far as the beam keeps using it, per real token.
 
         The discriminator sees greedy rollouts only. A beam finds the short, safe replies that they pass by.
         """
-        found = self.searcher.reply(queries, self.plain_search, np.random.default_rng(0))
+        found, half = self.search(batch.query), self.config.ael.search_count
+        log_probs = self.generator.score(Batch(batch.query, found), self.decoder.output).log_probs
+        if not half:
+            return log_probs.sum() / totals.reply_tokens
+        counts = self.usage.of(found)
+        if not totals.spare:
+            self.usage.add(found)
+        # Training against the end word would only draw replies out into loops.
+        return (log_probs * counts / (counts + half) * (found.ids != END)).sum() / totals.reply_tokens
+
+    def search(self, queries: Tokens) -> Tokens:
+        found = self.decoder.reply(queries, self.plain_search, np.random.default_rng(0))
         rows = [torch.tensor([*reply.ids, END]) for reply in found]
         ids = nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=PAD)
         return Tokens(ids, torch.tensor([len(row) for row in rows])).to(queries.ids.device)

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import ClassVar, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from aelfast.models import Networks
 from aelfast.runs import Config
@@ -24,6 +24,8 @@ class Totals(NamedTuple):
     pairs: int
     query_tokens: int
     reply_tokens: int
+    # In a process that has no share of the batch, and repeats another's to no effect.
+    spare: bool = False
 
     @classmethod
     def of(cls, parts: list[Batch]) -> "Totals":
@@ -84,6 +86,13 @@ class Stage(ABC):
     @abstractmethod
     def phases(self, step: int) -> list[Phase]:
         """The work of `step`, counted from 0. Every step has as many phases."""
+
+    def end_step(self) -> None:  # noqa: B027
+        """Called in every process after a step's last phase."""
+
+    def memory(self) -> dict[str, Tensor]:
+        """What the stage carries from step to step. A checkpoint saves it, and restores it in place."""
+        return {}
 
     @abstractmethod
     def validate(self, step: int) -> Scores:

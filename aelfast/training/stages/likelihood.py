@@ -8,6 +8,7 @@ from torch import Tensor
 
 from aelfast.models import Generator
 from aelfast.models.attention import AttentionSeq2Seq
+from aelfast.nn.projection import FrozenProjection
 from aelfast.text.batches import Batch, Tokens
 from aelfast.text.pairs import PairSet
 from aelfast.text.vocabulary import END, PAD, UNK
@@ -16,9 +17,11 @@ from aelfast.training.cluster import Losses
 from aelfast.training.stages.base import Group, Phase, Stage, Totals
 
 
-def teacher_forced(model: Generator, batch: Batch, totals: Totals) -> Losses:
+def teacher_forced(
+    model: Generator, batch: Batch, totals: Totals, output: FrozenProjection | None = None
+) -> Losses:
     """The negative log-likelihood of the real replies, per token."""
-    nll = model.loss(batch)[0] / totals.reply_tokens
+    nll = model.loss(batch, output)[0] / totals.reply_tokens
     return {"loss": nll, "nll": nll}
 
 

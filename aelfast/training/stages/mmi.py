@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import product
 from typing import Any
 
+from aelfast.decoding import Decoder
 from aelfast.evaluation import metrics
 from aelfast.runs.config import StageConfig
 from aelfast.text.scoring import tokenize
@@ -37,6 +38,9 @@ class TuneMmi(Stage):
     def groups(self) -> dict[str, Group]:
         return {}
 
+    def begin(self) -> None:
+        self.decoder = Decoder(self.generator, self.networks.language_model, self.validation.cluster.dtype)
+
     def phases(self, step: int) -> list[Phase]:
         return []
 
@@ -44,7 +48,7 @@ class TuneMmi(Stage):
         point, validation, language = self.grid[step - 1], self.validation, self.config.text.language
         decoding = replace(self.config.decoding, sample=False, n_best=1, **point)
         replies = tokenize(
-            map(self.corpus.codec.decode, validation.replies(self.networks, decoding)), language
+            map(self.corpus.codec.decode, validation.replies(self.decoder, decoding)), language
         )
         references = tokenize((reply for _, reply in validation.pairs.texts(validation.reply_rows)), language)
         # A thousand replies hold too few 4-grams that match for BLEU-4 to rank settings.

@@ -35,13 +35,13 @@ class Regs(Adversarial):
 
     def phases(self, step: int) -> list[Phase]:
         judging = [Phase(self.discriminator_loss, self.pairs)] * self.config.regs.discriminator_steps
-        teaching = Phase(partial(teacher_forced, self.generator), self.pairs)
+        teaching = Phase(partial(teacher_forced, self.generator, output=self.decoder.output), self.pairs)
         return [*judging, Phase(self.policy_loss, self.pairs), teaching]
 
     def policy_loss(self, batch: Batch, totals: Totals) -> Losses:
         sampled = Batch(batch.query, self.sample(batch.query))
         rewards = self.rewards(sampled)
-        log_probs, features = self.generator.score(sampled)
+        log_probs, features = self.generator.score(sampled, self.decoder.output)
         advantages = (rewards - self.baseline(features)) * within(sampled.reply.lengths, rewards.shape[1])
         # Per real token, like the teacher-forced loss, with which it shares an optimiser.
         policy = -(advantages.detach() * log_probs).sum() / totals.reply_tokens
@@ -71,7 +71,11 @@ class Regs(Adversarial):
         if settings.reward == "prefixes":
             return self.prefix_logits(query, reply).sigmoid() * within(reply.lengths, reply.ids.shape[1])
         whole, rows, steps = complete_prefixes(
-            self.generator, sampled, settings.completions, self.config.decoding.max_length
+            self.generator,
+            self.decoder.output,
+            sampled,
+            settings.completions,
+            self.config.decoding.max_length,
         )
         chunks = map(Tokens, whole.ids.split(_CHUNK), whole.lengths.split(_CHUNK))
         judged = self.discriminator(
@@ -82,7 +86,7 @@ class Regs(Adversarial):
         return means.new_zeros(reply.ids.shape).index_put((rows[first], steps[first]), means)
 
     def sample(self, queries: Tokens) -> Tokens:
-        return sample_replies(self.generator, queries, self.config.decoding.max_length)
+        return sample_replies(self.generator, self.decoder.output, queries, self.config.decoding.max_length)
 
     def prefix_logits(self, query: Tensor, replies: Tokens) -> Tensor:
         return self.discriminator.prefix_logits(query, self.generator.embedding(replies.ids), replies.lengths)

@@ -1,0 +1,157 @@
+"""Our models with stock PyTorch in the place of each of our ops."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from aelfast.models.attention import AttentionSeq2Seq
+from aelfast.models.generator import Generator, State
+from aelfast.models.seq2seq import Seq2Seq
+from aelfast.nn import AttentionGRU, Rollout
+from aelfast.nn.attention import Memory
+from aelfast.nn.projection import FrozenProjection
+from aelfast.text.batches import Tokens
+from aelfast.text.vocabulary import END, GO
+from benchmarks import stock
+
+
+class Ops(NamedTuple):
+    """Rivals from `stock`."""
+
+    loss: Callable[..., Tensor] = stock.loss
+    embed: Callable[..., Tensor] = stock.embed
+    topk: Callable[..., Any] = stock.topk
+    sample: Callable[..., Any] = stock.sample
+    attention_step: Callable[..., Any] = stock.attention_step
+
+
+def adopt(model: Generator, ops: Ops) -> None:
+    model.encoder.__class__ = nn.GRU
+    if isinstance(model, AttentionSeq2Seq):
+        model.__class__, model.decoder.__class__, model.decoder.ops = (
+            StockAttentionSeq2Seq,
+            StockAttention,
+            ops,
+        )
+    else:
+        model.__class__ = StockSeq2Seq
+        # Kept out of the module's registers: the layer runs the cell's own weights.
+        vars(model)["layer"] = layer = nn.GRU(model.cell.input_size, model.cell.hidden_size)
+        for name, parameter in model.cell.named_parameters():
+            setattr(layer, f"{name}_l0", parameter)
+    model.ops = ops
+
+
+def _cast(table: Tensor) -> Tensor:
+    device = table.device.type
+    return table.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else table
+
+
+class StockOutput(FrozenProjection):
+    def __init__(self, weight: Tensor, bias: Tensor, ops: Ops) -> None:
+        super().__init__(weight, bias.to(weight.dtype))
+        self.ops = ops
+
+    def _call(self, op: Callable[..., Any], hidden: Tensor, bias: Tensor, *rest: Any, **named: Any) -> Any:
+        with torch.autocast(hidden.device.type, enabled=False):
+            return op(hidden.to(self.weight.dtype), self.weight, bias, *rest, **named)
+
+    def topk(self, hidden: Tensor, k: int) -> Any:
+        log_probs, ids = self._call(self.ops.topk, hidden, self.bias, k)
+        return log_probs.float(), ids
+
+    def sample(self, hidden: Tensor, uniform: Tensor, banned: Sequence[int], temperature: float = 1.0) -> Any:
+        return self._call(self.ops.sample, hidden, self._without(banned))
+
+    def losses(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        return self._call(self.ops.loss, hidden, self.bias, targets, reduction="none").float()
+
+    def loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        return self._call(self.ops.loss, hidden, self.bias, targets).float() * len(targets)
+
+
+class StockLosses(Generator):
+    ops: Ops
+
+    def frozen_output(self, dtype: torch.dtype | None = None) -> FrozenProjection:
+        return StockOutput(self.projection.weight.detach().to(dtype), self.projection.bias.detach(), self.ops)
+
+    def cross_entropy(self, features: Tensor, targets: Tensor) -> Tensor:
+        output = StockOutput(_cast(self.projection.weight), self.projection.bias, self.ops)
+        return output.loss(self.dropout(features), targets)
+
+
+class StockSeq2Seq(StockLosses, Seq2Seq):
+    def teacher_force(self, inputs: PackedSequence, state: State) -> Tensor:
+        return self.layer(inputs, state.hidden[None].to(inputs.data.dtype))[0].data
+
+    def advance(self, inputs: Tensor, state: State) -> tuple[Tensor, State]:
+        hidden = self.cell(inputs, state.hidden)
+        return hidden, State(hidden)
+
+    def soft_replier(self, **settings: Any) -> Callable[..., Rollout]:
+        tables = [_cast(table) for table in (*self.projection.parameters(), self.embedding.weight)]
+        return partial(self._roll, *tables, **settings)
+
+    def _roll(
+        self,
+        weight: Tensor,
+        bias: Tensor,
+        table: Tensor,
+        queries: Tokens,
+        steps: int,
+        lengths: Tensor | None,
+        **settings: Any,
+    ) -> Rollout:
+        lengths = torch.full_like(queries.lengths, steps) if lengths is None else lengths.clamp(max=steps)
+        rows, state = torch.arange(len(lengths), device=lengths.device), self.start(queries).hidden
+        fed, words, outputs = table[GO].expand(len(rows), -1), lengths.new_zeros(len(rows), steps), []
+        for step in range(steps):
+            going = lengths[rows] > step
+            rows, fed, state = rows[going], fed[going], state[going]
+            if not len(rows):
+                break
+            state = self.cell(fed, state)
+            noisy = (state + settings["noise_std"] * torch.randn_like(state)).to(weight.dtype)
+            with torch.autocast(noisy.device.type, enabled=False):
+                if settings["straight_through"]:
+                    fed, top = self.ops.embed(noisy, weight, table, bias, with_top=True)
+                    fed, words[rows, step] = table[top] + (fed - fed.detach()), top
+                    lengths[rows[top == END]] = step + 1
+                else:
+                    fed = self.ops.embed(noisy, weight, table, bias)
+            outputs.append(fed.new_zeros(len(lengths), fed.shape[1]).index_copy(0, rows, fed))
+        return Rollout(torch.stack(outputs, 1), words, lengths)
+
+
+class StockAttentionSeq2Seq(StockLosses, AttentionSeq2Seq):
+    pass
+
+
+class StockAttention(AttentionGRU):
+    ops: Ops
+
+    def prepare(self, encoded: Tensor, lengths: Tensor) -> Memory:
+        return Memory(encoded, self.key(encoded), encoded, lengths)
+
+    def forward(
+        self, inputs: Tensor, state: Tensor, memory: Memory, lengths: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Dropping rows copies their memory's gradient, so it waits until half of them have finished."""
+        lengths, order = lengths.sort(descending=True)
+        inputs, state, encoded, keys = (part[order] for part in (inputs, state, memory.encoded, memory.keys))
+        padding = torch.arange(encoded.shape[1], device=order.device) >= memory.lengths[order, None]
+        outputs, lengths = [], lengths.cpu()
+        for step, column in enumerate(inputs.unbind(1)):
+            if 2 * (rows := int((lengths > step).sum())) <= len(state):
+                state, keys, encoded, padding = (part[:rows] for part in (state, keys, encoded, padding))
+            state, context = self.ops.attention_step(
+                self, column[: len(state)], state, keys, encoded, padding
+            )
+            outputs.append(torch.cat([state, context], 1))
+        both = nn.utils.rnn.pad_sequence(outputs)[order.argsort()]
+        return both.split([state.shape[1], encoded.shape[2]], 2)
