@@ -28,7 +28,9 @@ def padded(table: Tensor) -> Tensor:
 
 def dither(*shape: int, device: torch.device) -> Tensor:
     """Uniform numbers that leave torch's own generator alone."""
-    return torch.rand(shape, device=device, generator=torch.Generator(device).manual_seed(0))
+    return torch.rand(
+        shape, dtype=torch.float32, device=device, generator=torch.Generator(device).manual_seed(0)
+    )
 
 
 def to_bytes(values: Tensor, dim: int, noise: Tensor) -> tuple[Tensor, Tensor]:

@@ -6,7 +6,7 @@
 namespace aelfast {
 namespace {
 
-constexpr Index kBand = 30;  // Rows whose products with a tile fit in L1.
+constexpr Index kBand = 18;  // Rows whose products with a tile fit in L1.
 
 AELFAST_INLINE Vec fraction(Vec value) { return _mm512_reduce_ps(value, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC); }
 

@@ -44,7 +44,7 @@ void cross_entropy(int threads, Matrix hidden, Projection projection, Matrix tar
   if (rows == 0 && to.bias) clear(to.bias);
 
   Vocabulary vocabulary(threads, projection.weight.rows);
-  vocabulary.dealt = true;  // The tiles that are not light are mostly the first.
+  vocabulary.dealt = rows >= kGroup;  // The tiles that are not light are mostly the first.
   const bool keeping = to.hidden || to.weight || to.bias;
   const Index most = keeping ? Kept<E>::most_rows(vocabulary) : kBlock;
   const Kept<E> kept(keeping ? vocabulary.tiles : 0, smaller(rows, most));

@@ -122,19 +122,21 @@ class LightTiles {
 
   // Writes or adds left @ right to the float32 rows to(row). `later` bands follow.
   template <class F>
-  AELFAST_INLINE void multiply(Index part, Index rows, const Left& left, const ByteTile& right, const float* steps,
+  AELFAST_INLINE void multiply(Index part, Index rows, const Left& left, const ByteTile tile, const float* steps,
                                bool accumulate, Ahead& ahead, Index later, F to) const {
+    const Index whole = x_.cols / kLanes * kLanes;
     for (Index b = 0, bands = chunks(rows, kBand); b < bands; ++b) {
       const Range band = share(rows, b, bands, 6);
-      right.multiply(band.count, {left.data + band.first * left.row_step, left.row_step, left.depth_step}, raw_(part),
-                     ahead, bands - b + later);
+      tile.multiply(band.count, {left.data + band.first * left.row_step, left.row_step, left.depth_step}, raw_(part),
+                    ahead, bands - b + later);
       for (Index r = 0; r < band.count; ++r) {
         const float *const raw = (const float*)raw_(part).address(r), step = steps[band.first + r];
-        const Row row = to(band.first + r).as(DType::f32);
-        for_vectors(row.size, [&](Index i, Index count) {
-          const Row some = row.part(i, count);
-          some.set(0, right.value(raw, i) * step + (accumulate ? some.get(0) : Vec{}));
-        });
+        float* const sums = (float*)to(band.first + r).data;
+        for (Index i = 0; i < whole; i += kLanes)
+          store(sums + i, tile.value(raw, i) * step + (accumulate ? load(sums + i) : Vec{}));
+        if (const Index bytes = 4 * (x_.cols - whole))
+          store_part(sums + whole, bytes,
+                     tile.value(raw, whole) * step + (accumulate ? load_part<Vec>(sums + whole, bytes) : Vec{}));
       }
     }
   }

@@ -84,8 +84,12 @@ AELFAST_INLINE void register_tile(const Left a, const Right b, const Product c, 
     for (int v = 0; v < Vectors; ++v) c.put(r, v * kLanes, total[r][v]);
 }
 
+// Operands are copied field by field: a wider load would wait for every store of the panel before.
 template <class E, int Rows, int Vectors>
-__attribute__((noinline)) void panel(Index rows, Left a, const Right& b, Product c, Ahead& ahead, Index pace) {
+__attribute__((noinline)) void panel(Index rows, const Left& left, const Right& b, const Product& product, Ahead& ahead,
+                                     Index pace) {
+  Left a = {left.data, left.row_step, left.depth_step};
+  Product c = product.from(0, 0);
   for (; rows >= Rows; rows -= Rows, a.data += Rows * a.row_step, c = c.from(Rows, 0))
     register_tile<E, Rows, Vectors>(a, b, c, ahead, pace);
   if constexpr (Rows > 1)

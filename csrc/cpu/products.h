@@ -22,6 +22,10 @@ struct Sizes {
 
 inline const Sizes& sizes_of(const Coarse& coarse, Index tile) { return coarse.sizes.at<Sizes>(tile); }
 
+inline void fetch_row(const Matrix& m, Index row) {
+  for (Index i = 0; i < m.cols * size_of(m.dtype); i += 64) fetch((Index)m.address(row) + i);
+}
+
 // x @ table.T over the tail, a tile and a band of rows at a time.
 class Products {
  public:
@@ -68,7 +72,10 @@ class Products {
     return {across(tile), (const float*)raw_(part).address(slot), steps_()[row] * scale};
   }
 
-  void want(Index tile, Ahead& ahead) const { ahead.want(coarse_.across.slice(tile, 1)); }
+  void want(Index tile, Ahead& ahead) const {
+    fetch_row(means_(), tile);
+    ahead.want(coarse_.across.slice(tile, 1));
+  }
 
   AELFAST_INLINE float at_mean(Index tile, Index row) const { return means_().at<float>(tile, row); }
 

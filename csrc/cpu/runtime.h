@@ -21,11 +21,13 @@ inline void prefer_huge_pages(void* data, Index bytes) {
 
 inline void prefer_huge_pages(const Matrix& m) { prefer_huge_pages(m.data, m.rows * m.stride * size_of(m.dtype)); }
 
-// `count` uninitialised arrays of `size` elements. Each starts a cache line, so that threads can own one each.
+// `count` uninitialised arrays of `size` elements. Each starts a cache line. If there are few enough for threads to own
+// one each, they lie well apart: a core prefetches past the end of its own, and would take lines from its neighbour.
 template <class T>
 class Buffer {
  public:
-  explicit Buffer(Index size, Index count = 1) : step_(round_up(size * sizeof(T), 64)) {
+  explicit Buffer(Index size, Index count = 1)
+      : step_(round_up(size * sizeof(T), 64) + (count > 1 && count <= 256 ? 4096 : 0)) {
     block_ = malloc(step_ * count + 64);
     if (!block_) out_of_memory();
     prefer_huge_pages(block_, step_ * count);

@@ -74,11 +74,14 @@ inline bool embed_packed(int threads, const Matrix& hidden, const Tables& tables
     top[row] = all.word, peak[row] = __builtin_exp2f(all.logit) * head_mass[row];
     known += from_origin(row, [&](Index i) { return Row(soft.expected, row).get(i) * head_mass[row]; });
   }
-  for (Index tile = 0; tile < tail.tiles; ++tile) {
-    const Row masses(record.survey.masses, tile), squares(record.survey.squares, tile), unit(head_mass, rows);
-    masses.fill([&](Index i) { return masses.get(i) * unit.get(i); });
-    squares.fill([&](Index i) { return squares.get(i) * unit.get(i) * unit.get(i); });
-  }
+  parallel(threads, threads, [&](Index part) {
+    const Range mine = share(tail.tiles, part, threads);
+    for (Index tile = mine.first; tile < mine.end(); ++tile) {
+      const Row masses(record.survey.masses, tile), squares(record.survey.squares, tile), unit(head_mass, rows);
+      masses.fill([&](Index i) { return masses.get(i) * unit.get(i); });
+      squares.fill([&](Index i) { return squares.get(i) * unit.get(i) * unit.get(i); });
+    }
+  });
 
   TailSum others(tail, record.survey, top, embedding, pack.embedding, nullptr);
   return others.run(known, kExpectedBudget, caution, [&] {

@@ -80,7 +80,8 @@ class RowSum {
     pack_along<E>(scores.matrix(), scores_(part) + (group * kGroup - first) / E::kPack, kStride);
     if (end % kBlock && end < rows_) return;
     const Matrix sums = sums_(part), to = tile.of(to_);
-    if (end == rows_) ahead.want(to);
+    // A few rows' matmul is too short to hide its own tile's fetch, so it fetches the next one's.
+    if (end == rows_) ahead.want(rows_ < kGroup ? tile.coming(to_, 0, 1) : to);
     matmul<E>(scores.words, {scores_(part), kStride, 1}, x_, {first / E::kPack, depth_of<E>(end - first)},
               {0, x_.count}, into(sums, first > 0), ahead);
     if (end < rows_) return;

@@ -69,6 +69,11 @@ class Tail {
   // The variance of a logit's rounding, in natural units.
   float noise(Index tile, Index row) const { return products.noise(tile, row) * projection_.scale * projection_.scale; }
 
+  void want(Index tile, Ahead& ahead) const {
+    if (projection_.bias) fetch_row(projection_.bias.columns(words_of(tile).first, words_of(tile).count), 0);
+    products.want(tile, ahead);
+  }
+
   // Words past the last get minus infinity.
   void read_biases(Index tile, float* to) const {
     const Range words = words_of(tile);
@@ -128,7 +133,7 @@ class Tail {
     alignas(64) float biases[kSpan], values[kSpan];
     for (Index tile = mine.first; tile < mine.end(); ++tile) {
       read_biases(tile, biases);
-      if (tile + 1 < mine.end()) products.want(tile + 1, ahead);
+      if (tile + 1 < mine.end()) want(tile + 1, ahead);
       for (Index b = 0, bands = chunks(rows, kBand); b < bands; ++b) {
         const Range band = share(rows, b, bands, 6);
         products.multiply(part, tile, all + band.first, band.count, ahead, bands - b);

@@ -44,6 +44,7 @@ class TailSum {
         audits_(tail.rows, table.cols, parts_),
         raw_(kBand, table.cols, parts_),
         bytes_(kBand * kSpan / 4, parts_),
+        worst_risks_(tail.tiles),
         visited_(tail.tiles),
         threads_(1, parts_) {}
 
@@ -119,7 +120,7 @@ class TailSum {
       for (Index tile = tiles.first; tile < tiles.end(); ++tile) {
         const Sizes sizes = sizes_of(coarse_, tile);
         float* const risks = &risks_().at<float>(tile);
-        float size = 0, least_error = 0;
+        float size = 0, least_error = 0, worst = 0;
         for (Index row = 0; row < tail_.rows; ++row) {
           const float mass = survey_.masses.at<float>(tile, row), squares = survey_.squares.at<float>(tile, row);
           const float weight = squares * power(tile, row);
@@ -128,7 +129,9 @@ class TailSum {
           size += weight * sizes.energy, risks[row] = weight * sizes.spread;
           if (gains_) risks[row] += squares * gains_->products.variance(tile, row) * (sizes.reach - sizes.radius);
           mine.bins[load<uint32_t>(risks + row) >> kBinShift & (kBins - 1)] += risks[row];
+          worst = risks[row] <= worst ? worst : risks[row];
         }
+        worst_risks_()[tile] = worst;
         mine.size += size, mine.least_error += least_error / 4;
       }
     });
@@ -149,7 +152,8 @@ class TailSum {
       total += forecast.bins[bin];
     skip_below_ = bin_start(bin), audit_turn_ = turn * 7 % period_;
     for (Index row = 0; row < tail_.rows; ++row)
-      if (top_[row] >= kHead) risks_().at<float>((top_[row] - kHead) / kSpan, row) = kInfinity;
+      if (const Index tile = (top_[row] - kHead) / kSpan; top_[row] >= kHead)
+        risks_().at<float>(tile, row) = worst_risks_()[tile] = kInfinity;
     return total;
   }
 
@@ -157,38 +161,38 @@ class TailSum {
   bool audited(Index tile) const { return tile % period_ == audit_turn_; }
   bool stands_in(Index tile, Index row) const { return risks_().at<float>(tile, row) < skip_below_; }
 
+  bool wanted(Index tile) const { return audited(tile) || worst_risks_()[tile] >= skip_below_; }
+
+  AELFAST_INLINE void stand_in(Thread& mine, Index tile, Index row) const {
+    mine.totals[row] += at_means_().at<float>(tile, row) = survey_.masses.at<float>(tile, row) * mean_factor(tile, row);
+  }
+
   AELFAST_FLAT Errors sweep() const {
     Index count = 0;
-    for (Index tile = 0; tile < tail_.tiles; ++tile) {
-      bool wanted = audited(tile);
-      for (Index row = 0; row < tail_.rows && !wanted; ++row) wanted = !stands_in(tile, row);
-      if (wanted) visited_()[count++] = tile;
-    }
+    for (Index tile = 0; tile < tail_.tiles; ++tile)
+      if (wanted(tile)) visited_()[count++] = tile;
     parallel(tail_.threads, parts_, [&](Index part) {
       Thread& mine = *threads_(part) = {{}, 0, 0, tail_.rows * tail_.tiles * kSpan / 64 / parts_};
       const Range tiles = share(tail_.tiles, part, parts_);
       for (Index tile = tiles.first; tile < tiles.end(); ++tile)
-        for (Index row = 0; row < tail_.rows; ++row) {
-          const bool skipped = !audited(tile) && stands_in(tile, row);
-          const float coefficient = skipped ? survey_.masses.at<float>(tile, row) * mean_factor(tile, row) : 0;
-          at_means_().at<float>(tile, row) = coefficient, mine.totals[row] += coefficient;
-        }
-    });
-    parallel(tail_.threads, parts_, [&](Index part) {
+        if (!wanted(tile))
+          for (Index row = 0; row < tail_.rows; ++row) stand_in(mine, tile, row);
       Ahead ahead;
       clear(sums_(part)), clear(audits_(part));
-      for (Index i = part; i < count && threads_(part)->room >= 0; i += parts_) {
+      for (Index i = part; i < count && mine.room >= 0; i += parts_) {
         if (i + parts_ < count) want(visited_()[i + parts_], ahead);
         visit(part, visited_()[i], ahead);
       }
     });
+    for (Index part = 0; part < parts_; ++part)
+      if (threads_(part)->room < 0) return {0, 0, true};
 
     linear<BF16>(tail_.threads, at_means_(), true, coarse_.means, true, {}, sums_(parts_));
     Thread& all = *threads_(0);
     double coherent = 0;
     for (Index part = 1; part < parts_; ++part) {
       const Thread& one = *threads_(part);
-      all.audited += one.audited, all.rounding += one.rounding, all.room = smaller(all.room, one.room);
+      all.audited += one.audited, all.rounding += one.rounding;
       for (Index row = 0; row < tail_.rows; ++row)
         all.totals[row] += one.totals[row], add(Row(audits_(part), row), Row(audits_(0), row));
     }
@@ -198,11 +202,12 @@ class TailSum {
     }
     // Errors that point one way grow with the number of tiles, and the others with its root.
     const double unseen = period_ - 1, aligned = coherent > all.audited ? coherent - all.audited : 0;
-    return {unseen * (all.audited + unseen * aligned), all.rounding, all.room < 0};
+    return {unseen * (all.audited + unseen * aligned), all.rounding, false};
   }
 
   void want(Index tile, Ahead& ahead) const {
-    tail_.products.want(tile, ahead);
+    for (const Matrix& m : (Matrix[3]){risks_(), at_means_(), survey_.masses}) fetch_row(m, tile);
+    tail_.want(tile, ahead);
     if (gains_) gains_->products.want(tile, ahead);
     ahead.want(coarse_.down.slice(tile, 1));
   }
@@ -210,7 +215,7 @@ class TailSum {
   AELFAST_FLAT void visit(Index part, Index tile, Ahead& ahead) const {
     Index rows[kTailBlock], count = 0;
     for (Index row = 0; row < tail_.rows; ++row)
-      if (audited(tile) || !stands_in(tile, row)) rows[count++] = row;
+      audited(tile) || !stands_in(tile, row) ? void(rows[count++] = row) : stand_in(*threads_(part), tile, row);
     alignas(64) float biases[kSpan];
     tail_.read_biases(tile, biases);
     const ByteTile down(coarse_.down.address(tile), table_.cols, kSpan);
@@ -305,7 +310,7 @@ class TailSum {
   const Gains* const gains_;
   const Index parts_, period_;
   const Floats risks_, at_means_, sums_, audits_, raw_;
-  const Buffer<float> bytes_;
+  const Buffer<float> bytes_, worst_risks_;
   const Buffer<Index> visited_;
   const Buffer<Thread> threads_;
   float skip_below_ = 0, heavy_above_ = 0;

@@ -93,6 +93,6 @@ def sample(
 
 def loss(hidden: Tensor, weight: Tensor, bias: Tensor, pack: Coarse, target: Tensor) -> tuple[Tensor, Tensor]:
     """Each row's -log p[target] (N,) and its gradient (N, H), in float32."""
-    results = torch.empty(len(hidden), dtype=torch.float32), torch.empty(hidden.shape, dtype=torch.float32)
+    results = [hidden.new_empty(shape, dtype=torch.float32) for shape in (hidden.shape[:1], hidden.shape)]
     _run("packed_loss", hidden, weight, bias, 1.0, *pack, target, *results)
-    return results
+    return results[0], results[1]
