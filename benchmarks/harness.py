@@ -77,6 +77,25 @@ def peak_megabytes(work: Work, device: torch.device) -> float | None:
     return (high_water() - before) / 1e6
 
 
+class Tally:
+    """Counts the dense work that a program's vocabulary ops need, for its floor."""
+
+    def __init__(self) -> None:
+        self.flops = self.traffic = 0
+
+    def counting(self, op: Callable[..., Any]) -> Callable[..., Any]:
+        """`op` takes rows, and then its tables among its other arguments."""
+
+        def counted(hidden: torch.Tensor, *rest: Any, **named: Any) -> Any:
+            for table in (each for each in rest if isinstance(each, torch.Tensor) and each.dim() == 2):
+                passes = 1 + torch.is_grad_enabled() * (hidden.requires_grad + table.requires_grad)
+                self.flops += 2 * passes * len(hidden) * table.numel()
+                self.traffic += passes * table.nbytes
+            return op(hidden, *rest, **named)
+
+        return counted
+
+
 class Contest:
     """The `contest` fixture."""
 

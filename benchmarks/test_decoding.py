@@ -15,7 +15,7 @@ from aelfast.models.sequences import pack, within
 from aelfast.text.batches import Batch, Tokens
 from aelfast.text.vocabulary import END, GO, PAD
 from benchmarks import stock
-from benchmarks.harness import Contest
+from benchmarks.harness import Contest, Tally
 from benchmarks.inputs import Shape, lengths, tables, word_ids
 
 # Random weights would end every reply at once. With this floor they run to the length of real ones.
@@ -140,6 +140,8 @@ def test_beam_5(contest: Contest, shape: Shape, target: float) -> None:
     beams = {dtype: StockBeam(model, contest.dtype, dtype) for dtype in {torch.float32, contest.dtype}}
     # The number of rows changes from step to step.
     topks = stock.topks(shape.words) | {"compiled": torch.compile(stock.topk, dynamic=True)}
+    tally = Tally()
+    beams[torch.float32](queries, tally.counting(stock.topk))
     contest(
         partial(search, Decoder(model, dtype=contest.dtype), queries),
         {
@@ -150,4 +152,5 @@ def test_beam_5(contest: Contest, shape: Shape, target: float) -> None:
         plain=partial(StockBeam(model, torch.float32, torch.float32), queries, stock.topk),
         target=target,
         gpu_target=3 if target == 2.5 else None,
+        **vars(tally),
     )

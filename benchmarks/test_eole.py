@@ -17,17 +17,23 @@ import torch
 import aelfast
 from aelfast import kernels
 from aelfast.runs import Run
-from benchmarks.harness import fastest
+from benchmarks.harness import fastest, peak_flops
 from benchmarks.inputs import Shape
 
 SHAPE, PAIRS, QUERIES, LENGTH = Shape(64), 128, 128, 11
 WARM_STEPS, STEPS = 3, 11
+CPU = torch.device("cpu")
 
 
 def command(*words: object, folder: Path) -> str:
     done = subprocess.run(list(map(str, words)), cwd=folder, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     return done.stderr
+
+
+def batch_tokens(folder: Path) -> float:
+    replies = (folder / "replies").read_text().splitlines()
+    return PAIRS * sum(len(reply.split()) + 1 for reply in replies) / len(replies)
 
 
 @pytest.fixture(scope="module")
@@ -53,8 +59,7 @@ def folder(corpus_file: Path, tmp_path_factory: pytest.TempPathFactory) -> Path:
 @pytest.fixture(scope="module")
 def eole_steps(eole: str, folder: Path) -> dict[str, float]:
     """Seconds for a batch of average length, in each of its two ways to train in bfloat16."""
-    replies, found = (folder / "replies").read_text().splitlines(), {}
-    tokens = PAIRS * sum(len(reply.split()) + 1 for reply in replies) / len(replies)
+    found, tokens = {}, batch_tokens(folder)
     for name, amp in (("bfloat16 weights", False), ("autocast", True)):
         model = {
             "architecture": "rnn", "rnn_type": "GRU", "layers": 1, "hidden_size": SHAPE.hidden,
@@ -97,20 +102,24 @@ def run(eole: str, folder: Path, corpus_file: Path) -> Path:
     return folder / "run"
 
 
-def record(benchmark: Any, ours: float, rivals: dict[str, float], target: float) -> None:
-    """The times come from the programs' own clocks, so `benchmark` has nothing left to time."""
+def record(benchmark: Any, ours: float, rivals: dict[str, float], target: float, rows: float) -> None:
+    """The times come from the programs' own clocks, so `benchmark` has nothing left to time.
+
+    The floor is that of multiplying as many `rows` by the output layer.
+    """
     benchmark.pedantic(lambda: None)
     best = min(rivals, key=lambda name: rivals[name])
     benchmark.extra_info.update(
         speedup=rivals[best] / ours, target=target, ms=ours * 1e3, rival=best,
         rival_ms=rivals[best] * 1e3, trials_ms={name: taken * 1e3 for name, taken in rivals.items()},
+        share_of_floor=2 * rows * SHAPE.words * SHAPE.hidden / peak_flops(CPU, torch.bfloat16) / ours,
         dtype="bfloat16", device="cpu", back_end=kernels.describe("cpu"), torch=torch.__version__,
     )  # fmt: skip
 
 
 def test_mle_step_against_eole(benchmark: Any, run: Path, eole_steps: dict[str, float]) -> None:
     clock = [entry["seconds"] for entry in Run.open(run).log() if entry["split"] == "train"][WARM_STEPS - 1 :]
-    record(benchmark, (clock[-1] - clock[0]) / (len(clock) - 1), eole_steps, 3)
+    record(benchmark, (clock[-1] - clock[0]) / (len(clock) - 1), eole_steps, 3, 3 * batch_tokens(run.parent))
 
 
 @pytest.mark.usefixtures("eole_steps")
@@ -127,4 +136,4 @@ def test_beam_5_against_eole(benchmark: Any, eole: str, folder: Path, run: Path)
         rivals[f"eole, {dtype}"] = QUERIES * LENGTH / float(re.findall(r"Tokens per second: (\S+)", log)[-1])
     bot = aelfast.load(run, "cpu", min_length=LENGTH, max_length=LENGTH)
     queries = (folder / "some").read_text().splitlines()
-    record(benchmark, fastest(lambda: bot.reply(queries), torch.device("cpu")), rivals, 5)
+    record(benchmark, fastest(lambda: bot.reply(queries), CPU), rivals, 5, QUERIES * (5 * LENGTH + 1))

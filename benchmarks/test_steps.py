@@ -23,7 +23,7 @@ from aelfast.training.stages import build_stages
 from aelfast.training.steps import Stepper
 from aelfast.training.validation import Validation
 from benchmarks import inputs, stock, stock_models
-from benchmarks.harness import Contest, Work, fastest
+from benchmarks.harness import Contest, Tally, Work, fastest
 from benchmarks.inputs import Shape, forward_and_backward
 from benchmarks.stock_models import Ops
 
@@ -104,10 +104,13 @@ def test_step(
         )
     if stage == "ael":  # As rows finish, the best form changes.
         rivals["each op's best, eager embedding"] = ops._replace(embed=stock.embed)
+    tally = Tally()
+    work(contest.dtype, Ops(*map(tally.counting, ops[:4])))()
     contest(
         work(contest.dtype),
         {name: work(contest.dtype, ops) for name, ops in rivals.items()},
         plain=None if stage == "regs" else work(torch.float32, Ops()),  # That would take minutes.
         target=target,
         gpu_target=gpu_target,
+        **vars(tally),
     )

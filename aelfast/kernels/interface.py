@@ -225,7 +225,10 @@ class Recurrences(Protocol):
         """
 
     def pack(self, weight: Tensor, embedding: Tensor) -> list[Tensor]:
-        """What lets a rollout do less work on these tables, which `packing.suits` and has put in order."""
+        """What lets a rollout do less work on these tables, which `packing.suits` and has put in order.
+
+        It may be empty.
+        """
 
     def record_size(self, pack: Sequence[Tensor], width: int) -> int:
         """The floats that a packed rollout with embeddings of `width` keeps for each step and row."""

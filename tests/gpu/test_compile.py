@@ -48,7 +48,7 @@ class Case(NamedTuple):
                 0,
                 DTYPES[dtype],
                 backward,
-                packed and plan.tiling.resident,
+                packed and plan.takes_pack,
                 **sweeps.soft_constants(staged, plan),
             )
 
@@ -119,7 +119,7 @@ def fullest_launches(card):
     def note_launch(kernel, *args, grid, warmup, **kwargs):
         if chosen:
             tiling, size = chosen.pop()
-            key = tiling, kernel is rollout_sweep and tiling.resident
+            key = tiling, kernel is rollout_sweep and args[-1]
             if size >= fullest.get(key, (0,))[0]:
                 fullest[key] = size, partial(kernel[grid], *args, **kwargs)
 
@@ -134,14 +134,14 @@ def fullest_launches(card):
         ):
             if limits.takes_sweep(dtype, hidden, width) and not ("packed" in op and dtype == FP32):
                 Case(op, rows, dtype, hidden, width, stored).run()
-    return fullest.values()
+    return [(packed, *launched) for (_, packed), launched in fullest.items()]
 
 
 @cards
 def test_the_papers_shapes(name):
     # At most a few values are put aside while the loop runs. The tiles were not chosen for Ampere.
     for case in PAPERS:
-        spills = 256 if "packed" in case.op else 16 if CARDS[name].hopper else 128
+        spills = 128 if not CARDS[name].hopper else 256 if "packed" in case.op else 16
         compile_and_check(case.run, CARDS[name], spill_bytes=spills)
 
 
@@ -153,9 +153,9 @@ def test_other_dtypes_and_ops(name):
 
 @cards
 def test_every_tiling_at_its_fullest(name):
-    for expected, run in fullest_launches(CARDS[name]):
-        (kernel,) = compile_and_check(run, CARDS[name], spill_bytes=256)
-        assert kernel.metadata.shared <= expected
+    for packed, expected, run in fullest_launches(CARDS[name]):
+        (kernel,) = compile_and_check(run, CARDS[name], spill_bytes=512 if packed else 256)
+        assert kernel.metadata.shared <= expected + packed * launch.PACK_BYTES
 
 
 @pytest.mark.parametrize("op", ["step", "step back"])

@@ -10,6 +10,7 @@ from torch import Tensor
 from aelfast.kernels.gpu.matrices import padded, part_width, streamed_width
 from aelfast.kernels.interface import FEW_ROWS
 
+PACK_BYTES = 2048  # The shared memory that a packed sweep may need beyond a plain one.
 # If two threads compiled one kernel, Triton would drop the first copy and unload it from under its graphs.
 _LOADING = threading.Lock()
 
@@ -129,10 +130,17 @@ class Plan(NamedTuple):
     tiling: Tiling
     splits: int
     blocks: int
+    takes_pack: bool = False
 
 
 def plan(load: Load, device: torch.device, held: int, streamed: int) -> Plan:
-    return spread(choose_tiling(load, card(device), held <= FEW_ROWS), device, held, streamed)
+    gpu = card(device)
+    tiling = choose_tiling(load, gpu, held <= FEW_ROWS)
+    # Before Hopper both operands pass through registers, and a second loop would spill hundreds of bytes.
+    room = (
+        gpu.hopper and tiling.resident and shared_bytes(tiling, load, True) + PACK_BYTES <= gpu.shared_bytes
+    )
+    return spread(tiling, device, held, streamed)._replace(takes_pack=room)
 
 
 def spread(tiling: Tiling, device: torch.device, held: int, streamed: int) -> Plan:

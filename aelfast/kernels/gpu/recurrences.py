@@ -64,9 +64,9 @@ def scan_backward(
 
 
 def pack(weight: Tensor, embedding: Tensor) -> list[Tensor]:
-    from aelfast.kernels.gpu import packed
+    from aelfast.kernels.gpu import launch, packed
 
-    return packed.pack(weight, embedding)
+    return packed.pack(weight, embedding) if launch.card(weight.device).hopper else []
 
 
 def record_size(pack: Sequence[Tensor], width: int) -> int:
@@ -179,7 +179,7 @@ def _sweep_arguments(tables: Tables, pack: Sequence[Tensor], trace: Trace, backw
         weight, embedding, biases, scale = tables = sweeps.stage(tables, dtype, rounded=True)
         summed = hidden if backward else width
         plan = sweeps.soft_plan(tables, dtype, batch, summed, backward)
-        pack = pack if plan.tiling.resident else ()
+        pack = pack if plan.takes_pack else ()
         scratch = like.new_empty(extension.module.rollout_bytes() // 8, dtype=torch.int64)
         sweep = launch.load_kernel(
             rollout_sweep,

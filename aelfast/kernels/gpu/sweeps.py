@@ -102,7 +102,7 @@ def cross_entropy(
         rows, (words, width) = len(hidden), weight.shape
         summed = width if for_hidden else 0
         load = Load(hidden.dtype, (width,), ((width, weight.dtype),), summed)
-        tiling, splits, blocks = launch.plan(load, hidden.device, rows, words)
+        tiling, splits, blocks, _ = launch.plan(load, hidden.device, rows, words)
         records = _floats(hidden, splits, rows, record_size(summed))
         forward_sweep[(blocks,)](
             hidden, weight, None, bias, target, None, records, rows, words, 1.0, 0,
@@ -225,7 +225,7 @@ def _table_gradients(
     streamed = both[:1] if kind == table.LOSS_WEIGHT.value else both
     summed = width if kind == table.SOFT_EMBEDDING.value else hidden_width
     load = Load(dtype, held, tuple((each, dtype) for each in streamed), summed)
-    tiling, splits, blocks = launch.plan(load, hidden.device, words, rows)
+    tiling, splits, blocks, _ = launch.plan(load, hidden.device, words, rows)
 
     direct = splits == 1 and tiling.resident  # Otherwise the blocks leave float32 shares, to be summed.
 
