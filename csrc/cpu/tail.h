@@ -42,12 +42,14 @@ class Tail {
       : threads(threads),
         rows(hidden.rows),
         tiles(weight.means.rows),
+        hidden(hidden),
         products(threads, hidden, projection.weight, weight),
         projection_(projection),
         scale_(projection.scale * kLog2E) {}
 
   const int threads;
   const Index rows, tiles;
+  const Matrix hidden;
   const Products products;
   float reference[kTailBlock];
 
@@ -68,6 +70,15 @@ class Tail {
 
   // The variance of a logit's rounding, in natural units.
   float noise(Index tile, Index row) const { return products.noise(tile, row) * projection_.scale * projection_.scale; }
+
+  // Under its masses, a tile's rows of the weight lean from their mean by about this times the hidden row. That is
+  // exact for many words that spread evenly, and falls off once a few of them have most of the mass.
+  AELFAST_INLINE float lean(Index tile, Index row, float energy) const {
+    const float scale = projection_.scale, spread = products.variance(tile, row) * scale * scale;
+    return energy / hidden.cols * scale / (1 + spread / 16);
+  }
+
+  bool has_weight(const Matrix& table) const { return table.data == projection_.weight.data; }
 
   void want(Index tile, Ahead& ahead) const {
     if (projection_.bias) fetch_row(projection_.bias.columns(words_of(tile).first, words_of(tile).count), 0);

@@ -36,6 +36,7 @@ class TailSum {
         table_(table),
         coarse_(coarse),
         gains_(gains),
+        leaning_(tail.has_weight(table)),
         parts_(smaller(tail.threads, tail.tiles)),
         period_(larger(1, smaller(16, tail.tiles / 12))),
         risks_(tail.tiles, tail.rows),
@@ -59,7 +60,7 @@ class TailSum {
     const Forecast forecast = assess();
     double allowed = budget * budget * (known + forecast.size);
     for (int attempt = 0; attempt < 3 && forecast.least_error <= allowed; ++attempt) {
-      const double expected = plan(forecast, 0.55 * allowed / caution.skipping, caution.sums++);
+      const double expected = plan(forecast, 0.6 * allowed / caution.skipping, caution.sums++);
       heavy_above_ = 2e-4 * allowed / caution.entries;
       const Errors errors = sweep();
       if (errors.too_many_entries) break;
@@ -91,7 +92,7 @@ class TailSum {
     bool too_many_entries;
   };
   struct Thread {
-    float totals[kTailBlock];
+    float totals[kTailBlock], leans[kTailBlock];
     double audited, rounding;  // Sums of squared norms.
     Index room;                // For exact entries, beyond which the dense sweep is cheaper.
   };
@@ -163,8 +164,14 @@ class TailSum {
 
   bool wanted(Index tile) const { return audited(tile) || worst_risks_()[tile] >= skip_below_; }
 
+  AELFAST_INLINE float lean(Index tile, Index row) const {
+    return tail_.lean(tile, row, sizes_of(coarse_, tile).energy);
+  }
+
   AELFAST_INLINE void stand_in(Thread& mine, Index tile, Index row) const {
-    mine.totals[row] += at_means_().at<float>(tile, row) = survey_.masses.at<float>(tile, row) * mean_factor(tile, row);
+    const float coefficient = survey_.masses.at<float>(tile, row) * mean_factor(tile, row);
+    at_means_().at<float>(tile, row) = coefficient, mine.totals[row] += coefficient;
+    if (leaning_) mine.leans[row] += coefficient * lean(tile, row);
   }
 
   AELFAST_FLAT Errors sweep() const {
@@ -172,7 +179,7 @@ class TailSum {
     for (Index tile = 0; tile < tail_.tiles; ++tile)
       if (wanted(tile)) visited_()[count++] = tile;
     parallel(tail_.threads, parts_, [&](Index part) {
-      Thread& mine = *threads_(part) = {{}, 0, 0, tail_.rows * tail_.tiles * kSpan / 64 / parts_};
+      Thread& mine = *threads_(part) = {{}, {}, 0, 0, tail_.rows * tail_.tiles * kSpan / 64 / parts_};
       const Range tiles = share(tail_.tiles, part, parts_);
       for (Index tile = tiles.first; tile < tiles.end(); ++tile)
         if (!wanted(tile))
@@ -197,7 +204,10 @@ class TailSum {
         all.totals[row] += one.totals[row], add(Row(audits_(part), row), Row(audits_(0), row));
     }
     for (Index row = 0; row < tail_.rows; ++row) {
-      for (Index part = 1; part <= parts_; ++part) add(Row(sums_(part), row), sum(row));
+      float leaning = 0;
+      for (Index part = 0; part < parts_; ++part)
+        add(Row(sums_(part + 1), row), sum(row)), leaning += threads_(part)->leans[row];
+      if (leaning_) add(Row(tail_.hidden, row), sum(row), leaning);
       coherent += dot(Row(audits_(0), row), Row(audits_(0), row));
     }
     // Errors that point one way grow with the number of tiles, and the others with its root.
@@ -289,13 +299,15 @@ class TailSum {
 
   // What the tile's mean would have missed. The top word takes up any error in the coefficients' total.
   AELFAST_INLINE void audit(Index part, Index tile, Index row, const Products::Span& about_mean) const {
-    const float excess =
-        at_means_().at<float>(tile, row) - survey_.masses.at<float>(tile, row) * mean_factor(tile, row);
+    const float stand_in = survey_.masses.at<float>(tile, row) * mean_factor(tile, row);
+    const float excess = at_means_().at<float>(tile, row) - stand_in, leaning = stand_in * lean(tile, row);
+    const Row hidden = Row(tail_.hidden, row).as(DType::bf16);
     const Row mean = Row(coarse_.means, tile).as(DType::bf16), top = Row(table_, top_[row]).as(DType::bf16);
     float* const to = (float*)audits_(part).address(row);
     Vec squares = {};
     for (Index i = 0; i < table_.cols; i += kLanes) {
-      const Vec missed = about_mean.get(i) + excess * (mean.get(i) - top.get(i));
+      Vec missed = about_mean.get(i) + excess * (mean.get(i) - top.get(i));
+      if (leaning_) missed -= leaning * hidden.get(i);
       store(to + i, load(to + i) + missed);
       squares += missed * missed;
     }
@@ -308,6 +320,7 @@ class TailSum {
   const Matrix table_;
   const Coarse coarse_;
   const Gains* const gains_;
+  const bool leaning_;
   const Index parts_, period_;
   const Floats risks_, at_means_, sums_, audits_, raw_;
   const Buffer<float> bytes_, worst_risks_;

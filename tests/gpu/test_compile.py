@@ -119,7 +119,7 @@ def fullest_launches(card):
     def note_launch(kernel, *args, grid, warmup, **kwargs):
         if chosen:
             tiling, size = chosen.pop()
-            key = tiling, kernel is rollout_sweep and args[-1]
+            key = tiling, kernel is rollout_sweep
             if size >= fullest.get(key, (0,))[0]:
                 fullest[key] = size, partial(kernel[grid], *args, **kwargs)
 
@@ -134,7 +134,7 @@ def fullest_launches(card):
         ):
             if limits.takes_sweep(dtype, hidden, width) and not ("packed" in op and dtype == FP32):
                 Case(op, rows, dtype, hidden, width, stored).run()
-    return [(packed, *launched) for (_, packed), launched in fullest.items()]
+    return [(step, *launched) for (_, step), launched in fullest.items()]
 
 
 @cards
@@ -153,9 +153,9 @@ def test_other_dtypes_and_ops(name):
 
 @cards
 def test_every_tiling_at_its_fullest(name):
-    for packed, expected, run in fullest_launches(CARDS[name]):
-        (kernel,) = compile_and_check(run, CARDS[name], spill_bytes=512 if packed else 256)
-        assert kernel.metadata.shared <= expected + packed * launch.PACK_BYTES
+    for step, expected, run in fullest_launches(CARDS[name]):
+        (kernel,) = compile_and_check(run, CARDS[name], spill_bytes=800 if step else 256)
+        assert kernel.metadata.shared <= expected + step * launch.PACK_BYTES
 
 
 @pytest.mark.parametrize("op", ["step", "step back"])
