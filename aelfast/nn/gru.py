@@ -36,7 +36,9 @@ class GRU(nn.RNNBase):
         swap = self.batch_first and data.dim() == 3
         steps = input.batch_sizes.shape[0] if isinstance(input, PackedSequence) else data.shape[int(swap)]
         fused = kernels.takes_scan(data.device, data.dtype, self.hidden_size)
-        if not torch.compiler.is_compiling() and (not fused or steps < _FEWEST_STEPS):
+        if not torch.compiler.is_compiling() and (
+            not fused or steps < _FEWEST_STEPS or _crowded(data, steps)
+        ):
             return nn.GRU.forward(self, input, hx)  # type: ignore[call-overload]
         if isinstance(input, PackedSequence):
             state = self._initial(hx, (int(input.batch_sizes[0]),), data)
@@ -73,3 +75,9 @@ class GRU(nn.RNNBase):
                 last.append(final)
             data = torch.cat(outputs, 1) if self.bidirectional else outputs[0]
         return data, torch.stack(last)
+
+
+def _crowded(data: Tensor, steps: int) -> bool:
+    """With thousands of sequences torch's matmuls are at their peak, and it touches less new memory."""
+    native = data.is_cpu and data.dtype == torch.bfloat16 == kernels.precision("cpu")
+    return native and data.dim() == 3 and data.shape[:2].numel() >= 4096 * steps
