@@ -17,7 +17,9 @@ HEADLINES = {
     "test_gru[128 rows of 30 steps, 300 to 200]": "GRU",
     "test_attention_decoder[32 rows": "Attention decoder",
     "test_beam_5[64 rows": "Beam search",
+    "test_step[MLE": "Whole MLE step",
     "test_step[gan-ael-paper": "Whole adversarial step",
+    "test_step[adver-regs": "Whole Adver-REGS step",
 }
 
 
@@ -29,7 +31,7 @@ def main(record: Path, chart: Path) -> None:
         for entry in content["benchmarks"]
         if entry["name"].startswith(start)
     }
-    figure = Figure(figsize=(7, 3.4), layout="constrained")
+    figure = Figure(figsize=(7, 3.9), layout="constrained")
     axes, first = figure.subplots(), next(iter(found.values()))
     bars = axes.barh(list(found), [info["speedup"] for info in found.values()], color="#3b6ea5")
     axes.bar_label(bars, fmt="%.1f×", padding=3)

@@ -64,9 +64,9 @@ def linear_cross_entropy(
         row_weight = row_weight / total.masked_fill(total == 0, 1.0)
 
     # The upstream gradient of a sum is one number, so its gradients can be made along with the loss.
-    early = reduction != "none" and torch.is_grad_enabled() and not _narrow(hidden, table)
-    needs = [early and tensor is not None and tensor.requires_grad for tensor in (hidden, table, bias)]
     summed = reduction != "none"
+    early = summed and torch.is_grad_enabled() and not _narrow(hidden, table)
+    needs = [early and tensor is not None and tensor.requires_grad for tensor in (hidden, table, bias)]
     loss = cross_entropy(hidden, table, bias, ids, row_weight, label_smoothing, summed, needs, False)[0]
     if reduction == "none":
         return loss.reshape(target.shape)
@@ -138,8 +138,8 @@ def _scaled(gradient: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
 def _scaled_in_place(gradient: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
     if dtype != gradient.dtype:
         return kernels.scaled(gradient, factor, dtype)
-    # Through `data`, since the saved tensor's version must not change.
-    return gradient if factor.is_cpu and factor.item() == 1 else gradient.data.mul_(factor)
+    alias = gradient.data  # Writing to it leaves the saved tensor's version as it is.
+    return alias if factor.is_cpu and factor.item() == 1 else alias.mul_(factor)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
