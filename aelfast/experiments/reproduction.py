@@ -38,9 +38,9 @@ class Reproduction:
             raise UserError("none of these systems reads --text")
         if "seed" in job.settings:
             raise UserError("give the seeds with --seeds")
-        self.language = resolve(next(iter(study.systems.values())).recipe, job.settings).text.language
-        self.pairs = choose(read_pairs(test, job.options, self.language), limit)
-        check_scorable(self.pairs, self.language, vectors)
+        language = resolve(next(iter(study.systems.values())).recipe, job.settings).text.language
+        self.pairs = choose(read_pairs(test, job.options, language), limit)
+        check_scorable(self.pairs, language, vectors)
 
     def run(self, seeds: Sequence[int]) -> Results | None:
         """The results in the main process, and None in any other."""

@@ -28,17 +28,10 @@ def soft_embed(hidden: Tensor, tables: Tables) -> Soft:
 def soft_embed_backward(
     hidden: Tensor, tables: Tables, soft: Soft, grad: Tensor, needs: Sequence[bool]
 ) -> Gradients:
-    most = max(1, _PARTIAL_SUMS // (threads() * hidden.shape[1]))
-    if needs[0] and hidden.shape[0] > most:
-        blocks = zip(*(tensor.split(most) for tensor in (hidden, grad, *soft)), strict=True)
-        parts = [
-            _backward(some, tables, Soft(*rest), upstream, (True, False, False, False))
-            for some, upstream, *rest in blocks
-        ]
-        of_tables = (
-            _backward(hidden, tables, soft, grad, (False, *needs[1:]))[1:] if any(needs[1:]) else (None,) * 3
-        )
-        return torch.cat([part[0] for part in parts if part[0] is not None]), *of_tables
+    if needs[0] and any(needs[1:]) and threads() * hidden.numel() > _PARTIAL_SUMS:
+        # Asked for that gradient alone, the kernel takes the rows in blocks.
+        d_hidden = _backward(hidden, tables, soft, grad, (True, False, False, False))[0]
+        return d_hidden, *_backward(hidden, tables, soft, grad, (False, *needs[1:]))[1:]
     return _backward(hidden, tables, soft, grad, needs)
 
 
