@@ -22,5 +22,5 @@ def run(args: argparse.Namespace) -> None:
     bot = load(args.run, args.device, **decoding.options(args))
     pairs = choose(read_pairs(args.data, reading.options(args), bot.config.text.language), args.limit)
     say(f"Running on {bot.describe()}")
-    scores = evaluate(bot, pairs, args.vectors)
+    scores = evaluate(bot, pairs, args.vectors, args.encoder)
     scoring.show(args, scores.as_dict(), [scores.table()])

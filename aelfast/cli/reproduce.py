@@ -41,7 +41,12 @@ def run(args: argparse.Namespace) -> None:
     from aelfast.runs.files import write_atomically
 
     work = Reproduction(
-        STUDIES[args.study].only(args.only), train.job(args, ""), args.test, args.vectors, args.limit
+        STUDIES[args.study].only(args.only),
+        train.job(args, ""),
+        args.test,
+        args.vectors,
+        args.encoder,
+        args.limit,
     )
     if (results := work.run(args.seeds)) is None:
         return

@@ -9,7 +9,9 @@ from aelfast.text.config import LANGUAGES
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("hypotheses", metavar="HYPOTHESES", help="one reply a line; - for standard input")
     parser.add_argument("references", metavar="REFERENCES", help="one reference a line")
-    parser.add_argument("--queries", metavar="FILE", help="one query a line, for relevance to the query")
+    parser.add_argument(
+        "--queries", metavar="FILE", help="one query a line, for Echo and similarity to the query"
+    )
     parser.add_argument("--train", metavar="DATA", nargs="+", help="the training pairs, for Novelty")
     parser.add_argument("--language", choices=LANGUAGES, default="en", help="(default: %(default)s)")
     scoring.add_arguments(parser, limit=False)
@@ -30,6 +32,7 @@ def run(args: argparse.Namespace) -> None:
         queries=queries[0] if queries else None,
         language=args.language,
         vectors=args.vectors,
+        encoder=args.encoder,
         common_words=common_words(training, args.language) if training else None,
     )
     scoring.show(args, scores.as_dict(), [scores.table()])

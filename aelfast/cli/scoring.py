@@ -8,6 +8,12 @@ from typing import Any
 
 def add_arguments(parser: argparse.ArgumentParser, *, limit: bool = True) -> None:
     parser.add_argument(
+        "--encoder",
+        metavar="NAME",
+        help="a sentence encoder on the Hugging Face hub or in a folder, for Relevance: "
+        "sentence-transformers/all-MiniLM-L6-v2, say",
+    )
+    parser.add_argument(
         "--vectors", metavar="FILE", help="word2vec or GloVe vectors, for Average, Greedy, Extrema and Match"
     )
     if limit:

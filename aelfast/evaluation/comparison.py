@@ -6,6 +6,8 @@ from dataclasses import asdict
 from datetime import timedelta
 from typing import Any
 
+import torch
+
 from aelfast.bot import Bot
 from aelfast.decoding import DecodeConfig
 from aelfast.evaluation.runs import Pairs, baseline_replies, evaluate_all
@@ -14,13 +16,19 @@ from aelfast.evaluation.tables import Table, number
 
 
 class Comparison:
-    """The scores and replies of `bots`, and then of the baselines, by name."""
+    """The scores and replies of `bots`, of `others` that have already answered, and of the baselines."""
 
     def __init__(
-        self, bots: Mapping[str, Bot], pairs: Pairs, vectors: str | os.PathLike[str] | None = None
+        self,
+        bots: Mapping[str, Bot],
+        pairs: Pairs,
+        vectors: str | os.PathLike[str] | None = None,
+        encoder: str | None = None,
+        others: Mapping[str, Sequence[str]] | None = None,
     ) -> None:
         self.bots, self.pairs = bots, pairs
-        self.scores, self.replies = evaluate_all(bots, pairs, vectors, baseline_replies(pairs))
+        given = {**(others or {}), **baseline_replies(pairs)}
+        self.scores, self.replies = evaluate_all(bots, pairs, vectors, encoder, given)
 
     def as_dict(self) -> dict[str, Any]:
         return {name: scores.as_dict() for name, scores in self.scores.items()}
@@ -45,13 +53,27 @@ class Comparison:
             decoders.setdefault(_describe_decoding(bot.decoding), []).append(name)
             if not bot.run.summary().finished:
                 notes.append(f"{name} has not finished training.")
+        notes += [f"The generators of {' and '.join(names)} have the same weights." for names in self.twins()]
         notes += [f"Decoding of {', '.join(names)}: {way}." for way, names in decoders.items()]
         cells = [list(row.values()) for row in rows]
         return Table("The runs (Kim et al. 2018, Table 2)", list(rows[0]), cells, notes)
 
+    def twins(self) -> list[list[str]]:
+        """The groups of runs whose generators are equal, as when a stage kept its first weights."""
+        groups: dict[str, list[str]] = {}
+        for name, bot in self.bots.items():
+            first = next((other for other in groups if _same_generator(bot, self.bots[other])), name)
+            groups.setdefault(first, []).append(name)
+        return [names for names in groups.values() if len(names) > 1]
+
+
+def _same_generator(first: Bot, second: Bot) -> bool:
+    ours, theirs = (bot.networks.generator.state_dict() for bot in (first, second))
+    return ours.keys() == theirs.keys() and all(torch.equal(ours[key], theirs[key]) for key in ours)
+
 
 def score_tables(systems: Mapping[str, Scores], notes: Sequence[str]) -> list[Table]:
-    """Those for which there are scores. The `notes` go under the first."""
+    """Those for which there are scores. The `notes` go under Xu et al.'s."""
 
     def table(title: str, columns: Mapping[str, str], notes: Sequence[str] = ()) -> Table:
         keys = [key for key in columns if any(key in scores.values for scores in systems.values())]
@@ -59,13 +81,19 @@ def score_tables(systems: Mapping[str, Scores], notes: Sequence[str]) -> list[Ta
         return Table(title, ["System", *(columns[key] for key in keys)], rows, notes)
 
     diversity = {key: LABELS[key] for key in ("dist_1", "dist_2", "novelty", "length")}
+    first = next(iter(systems.values()))
     tables = [
+        table(
+            "Relevance to the reference, and what can inflate it",
+            {key: LABELS[key] for key in ("relevance", "echo", "repetition", "dist_2", "length")},
+            first.encoder_notes(),
+        ),
         table(
             "Relevance to the query, and diversity (Xu et al. 2017, Tables 1 and 2)",
             {f"{key}_query": label for key, label in SIMILARITY.items()} | diversity,
-            [next(iter(systems.values())).coverage_note(("references", "queries")), *notes],
+            [first.coverage_note(("references", "queries")), *notes],
         ),
-        table("Relevance to the reference", SIMILARITY | {"match": LABELS["match"]}),
+        table("Word vectors against the reference", SIMILARITY | {"match": LABELS["match"]}),
         table("Overlap with the reference, all words (Kim et al. 2018, Tables 2 and 3)", OVERLAP),
         table(
             "Overlap with the reference, content words",

@@ -1,7 +1,7 @@
-"""The inputs of `aelfast score`: another system's replies, and what it was trained on."""
+"""Another system's replies, for `aelfast score` and `compare`, and what it was trained on."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from itertools import chain, islice
 
 import numpy as np
@@ -36,6 +36,24 @@ def read_aligned(names: Sequence[str], encoding: str, language: str) -> list[lis
         say(f"Warning: {warning}")
     rows = [row for row in zip(*files, strict=True) if any(map(str.strip, row))]
     return [list(lines) for lines in zip(*rows, strict=True)]
+
+
+def read_systems(
+    names: Sequence[str], encoding: str, count: int, taken: Collection[str]
+) -> dict[str, list[str]]:
+    """The `count` replies in each file, by its name. Another row of the comparison has each `taken` name."""
+    systems: dict[str, list[str]] = {}
+    for name in names:
+        if name in taken or name in systems:
+            raise UserError(f"two rows would be named {name}; write this file as ./{name}, and give it once")
+        lines = list(read_lines(None if name == "-" else name, encoding))
+        if len(lines) < count or any(map(str.strip, lines[count:])):
+            raise UserError(
+                f"{name} has {len(lines):,} lines but --data has {count:,} pairs; "
+                "it needs a reply to each, in their order, and an empty line counts"
+            )
+        systems[name] = lines[:count]
+    return systems
 
 
 def common_words(pairs: Iterable[tuple[str, str]], language: str) -> list[str]:

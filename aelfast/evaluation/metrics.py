@@ -34,6 +34,19 @@ def distinct(replies: Sentences, n: int) -> Score:
     return ratio(lost_without, [_ngram_count(reply, n) for reply in replies], total=len(holders))
 
 
+def repetition(replies: Sentences) -> Score:
+    """The share of bigrams that have already occurred in their own reply."""
+    counts = [_ngram_count(reply, 2) for reply in replies]
+    return ratio([n - len(set(_ngrams(reply, 2))) for reply, n in zip(replies, counts, strict=True)], counts)
+
+
+def echo(replies: Sentences, queries: Sentences) -> Score:
+    """The share of the replies' bigrams that their own query has."""
+    asked = (set(_ngrams(query, 2)) for query in queries)
+    shared = [sum(gram in own for gram in _ngrams(r, 2)) for r, own in zip(replies, asked, strict=True)]
+    return ratio(shared, [_ngram_count(reply, 2) for reply in replies])
+
+
 def novelty(replies: Sentences, common: Collection[Any]) -> Score:
     """The share of tokens outside `common`, the commonest training words."""
     common = set(common)
@@ -105,7 +118,12 @@ def match(replies: Sentences, references: Sentences, vectors: Vectors) -> Score:
         return UNDEFINED
     counts = np.bincount(list(chain.from_iterable(right)), minlength=len(table))
     table = (table - counts @ table / counts.sum()).astype(np.float32)
-    said, wanted = (_unit(_sums(table, side)) for side in (left, right))
+    return relevance(_sums(table, left), _sums(table, right))
+
+
+def relevance(replies: np.ndarray, references: np.ndarray) -> Score:
+    """From sentence vectors (N, D): a reply's cosine with its own reference, less its mean with all."""
+    said, wanted = _unit(replies), _unit(references)
     # Centring the replies too leaves the mean as it is, and makes the terms' spread that of the estimate.
     said -= said.mean(axis=0, dtype=np.float64)
     wanted -= wanted.mean(axis=0, dtype=np.float64)

@@ -28,15 +28,11 @@ from aelfast.terminal import printable
 SAMPLES = 10
 
 _START = b'<!doctype html>\n<meta name="generator" content="aelfast compare">'
-_BARS = ("dist_2", "novelty", "length")
+_BARS = ("echo", "repetition", "dist_2", "novelty", "length")
 # The references score 1 against themselves, a bar that would dwarf all others.
-_BARS_WITHOUT_REFERENCE = ("match", "bleu_1", "rouge_l_content")
-_CURVES = {
-    "perplexity": "Perplexity",
-    "loss": "Loss",
-    "discriminator_accuracy": "Discriminator's accuracy",
-    **{key: LABELS[key] for key in ("dist_2", "match", "length")},
-}
+_BARS_WITHOUT_REFERENCE = ("relevance", "match", "bleu_1", "rouge_l_content")
+# What a log's record holds besides the quantities to plot.
+_NO_CURVES = ("stage", "step", "split", "time", "seconds", "tokens_per_second")
 _MAX_POINTS = 300
 
 # The (step, value) points of one quantity, by (run, split).
@@ -72,8 +68,8 @@ def write_report(path: Path, comparison: Comparison, tables: Sequence[Table]) ->
         colours=colours,
         bars={
             LABELS[key]: bars
-            for key in _BARS + _BARS_WITHOUT_REFERENCE
-            if (bars := _bars(comparison.scores, key))
+            for key in LABELS
+            if key in _BARS + _BARS_WITHOUT_REFERENCE and (bars := _bars(comparison.scores, key))
         },
         stages=_stages({name: bot.run.log() for name, bot in comparison.bots.items()}, colours),
         outcomes={name: bot.run.summary().outcomes for name, bot in comparison.bots.items()},
@@ -110,12 +106,15 @@ def _stages(
     stages: dict[str, dict[str, Lines]] = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
     for name, records in logs.items():
         for record in records:
-            for key in _CURVES:
-                point = record["step"], record.get(key, math.nan)
+            for key in (key for key in record if key not in _NO_CURVES):
+                point = record["step"], record[key]
                 if all(isinstance(part, int | float) and math.isfinite(part) for part in point):
                     stages[str(record["stage"])][key][name, str(record["split"])].append(point)
     return {
-        stage: {label: _plot(found[key], colours, key) for key, label in _CURVES.items() if key in found}
+        stage: {
+            LABELS.get(key, key.replace("_", " ").capitalize()): _plot(lines, colours, key)
+            for key, lines in found.items()
+        }
         for stage, found in stages.items()
     }
 
@@ -124,12 +123,23 @@ def _plot(lines: Lines, colours: Mapping[str, str], key: str) -> str:
     """An SVG image, as a data URL."""
     figure = Figure(figsize=(4.4, 2.6), layout="constrained")
     axes = figure.subplots()
+    runs = list(dict.fromkeys(name for name, _ in lines))
     for (name, split), points in lines.items():
+        # Runs of one seed can have the very same curve, so each is drawn narrower than the one under it.
+        scale = 1 + (len(runs) - 1 - runs.index(name)) * min(1, 4 / len(runs))
         parts = np.array_split(np.array(points), min(len(points), _MAX_POINTS))
         steps, values = np.array([part.mean(axis=0) for part in parts]).T
         dots = "o" if split == "valid" or len(points) == 1 else ""
         alpha, width = (1, 1.5) if split == "valid" else (0.5, 1)
-        axes.plot(steps, values, color=colours[name], marker=dots, markersize=3, alpha=alpha, linewidth=width)
+        axes.plot(
+            steps,
+            values,
+            color=colours[name],
+            marker=dots,
+            markersize=1.5 + 1.5 * scale,
+            alpha=alpha,
+            linewidth=width * scale,
+        )
     if key == "perplexity" and axes.dataLim.ymax > 10 * axes.dataLim.ymin > 0:
         axes.set_yscale("log")
         axes.yaxis.set_major_formatter("{x:g}")

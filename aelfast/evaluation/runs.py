@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from aelfast.bot import Bot, load
 from aelfast.errors import UserError
+from aelfast.evaluation.encoder import load_encoder
 from aelfast.evaluation.intervals import Score, ratio
 from aelfast.evaluation.scores import Scores, score_systems
 from aelfast.text.analysers import analyse
@@ -22,12 +23,13 @@ T = TypeVar("T")
 Pairs = Sequence[tuple[str, str]]
 
 REFERENCE, RANDOM, ECHO = BASELINES = ("human reference", "random reply", "echo of the query")
+RETRIEVAL = "TF-IDF retrieval"
 
 
 def load_named(paths: Sequence[str], device: str | None, decoding: Mapping[str, Any]) -> dict[str, Bot]:
     """Runs in one language, by their folders' names or, where those clash, by their paths."""
     folders = [Path(path).absolute() for path in paths]
-    uses = Counter([*(folder.name for folder in folders), *BASELINES, ".."])
+    uses = Counter([*(folder.name for folder in folders), *BASELINES, RETRIEVAL, ".."])
     bots: dict[str, Bot] = {}
     for path, folder in zip(paths, folders, strict=True):
         name = folder.name if uses[folder.name] == 1 else f"{Path(path)}{os.sep}"
@@ -52,38 +54,51 @@ def choose(items: Iterable[T], limit: int | None) -> list[T]:
     return chosen[:limit]
 
 
-def check_scorable(pairs: Pairs, language: str, vectors: str | os.PathLike[str] | None) -> None:
+def check_scorable(
+    pairs: Pairs, language: str, vectors: str | os.PathLike[str] | None, encoder: str | None
+) -> None:
     """An overlong text or a mistyped name should not cost a whole decoding."""
     score_systems(
         {}, [reference for _, reference in pairs], queries=[query for query, _ in pairs], language=language
     )
     if vectors is not None:
         Path(vectors).open("rb").close()
+    if encoder is not None:
+        load_encoder(encoder)
 
 
-def evaluate(bot: Bot, pairs: Pairs, vectors: str | os.PathLike[str] | None = None) -> Scores:
+def evaluate(
+    bot: Bot, pairs: Pairs, vectors: str | os.PathLike[str] | None = None, encoder: str | None = None
+) -> Scores:
     """The scores of `bot`'s replies to the queries of (query, reference) `pairs`, and its perplexity."""
-    return evaluate_all({"replies": bot}, pairs, vectors, {})[0]["replies"]
+    return evaluate_all({"replies": bot}, pairs, vectors, encoder, {})[0]["replies"]
 
 
 def evaluate_all(
     bots: Mapping[str, Bot],
     pairs: Pairs,
     vectors: str | os.PathLike[str] | None,
+    encoder: str | None,
     baselines: Mapping[str, Sequence[str]],
 ) -> tuple[dict[str, Scores], dict[str, Sequence[str]]]:
     """Each system's scores and its replies. The first bot's training words define Novelty for all."""
     queries, references = [query for query, _ in pairs], [reference for _, reference in pairs]
     first = next(iter(bots.values()))
     language, common = first.config.text.language, first.codec.common_words
-    check_scorable(pairs, language, vectors)
+    check_scorable(pairs, language, vectors, encoder)
     replies = {
         name: list(tqdm(bot.stream(queries), "Answering", len(queries), leave=False, disable=None))
         for name, bot in bots.items()
     }
     systems = {**replies, **baselines}
     scores = score_systems(
-        systems, references, queries=queries, language=language, vectors=vectors, common_words=common
+        systems,
+        references,
+        queries=queries,
+        language=language,
+        vectors=vectors,
+        encoder=encoder,
+        common_words=common,
     )
     words = Counter(word for words in analyse(references, language) for word in words)
     for name, bot in bots.items():

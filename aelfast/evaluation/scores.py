@@ -12,6 +12,7 @@ from typing import Any
 
 from aelfast.errors import UserError
 from aelfast.evaluation import metrics
+from aelfast.evaluation.encoder import embed
 from aelfast.evaluation.intervals import UNDEFINED, Score, ratio
 from aelfast.evaluation.tables import Table, json_ready, number, with_margin
 from aelfast.text.scoring import Tokenized, tokenize_both
@@ -24,6 +25,9 @@ SIMILARITY = {"average": "Average", "greedy": "Greedy", "extrema": "Extrema"}
 OVERLAP = {**{f"bleu_{n}": f"BLEU-{n}" for n in (1, 2, 3, 4)}, "rouge_1": "ROUGE-1", "rouge_l": "ROUGE-L"}
 LABELS = {
     "perplexity": "Perplexity",
+    "relevance": "Relevance",
+    "echo": "Echo",
+    "repetition": "Repetition",
     "length": "Length",
     "dist_1": "dist-1",
     "dist_2": "dist-2",
@@ -71,7 +75,12 @@ class Scores:
             if key in self.values
         ]
         title = f"Replies: {self.replies:,}, of which {self.empty_replies:,} empty"
-        return Table(title, ["Metric", "Score", "95% ±"], rows, [self.coverage_note()])
+        return Table(title, ["Metric", "Score", "95% ±"], rows, [*self.encoder_notes(), self.coverage_note()])
+
+    def encoder_notes(self) -> list[str]:
+        return (
+            [] if "relevance" in self.values else ["Relevance needs a sentence encoder: give --encoder NAME."]
+        )
 
     def coverage_note(self, sides: Collection[str] = ("replies", "references", "queries")) -> str:
         if not self.coverage:
@@ -105,15 +114,26 @@ def score_systems(
     queries: Sequence[str] | None = None,
     language: str = "en",
     vectors: str | os.PathLike[str] | None = None,
+    encoder: str | None = None,
     common_words: Collection[str] | None = None,
 ) -> dict[str, Scores]:
-    """The scores of each system's replies. `vectors` names a word2vec or GloVe file."""
+    """The scores of each system's replies.
+
+    `vectors` names a word2vec or GloVe file, and `encoder` a sentence-transformers model or its folder.
+    """
     said = {name: _cut(replies, "replies", len(references), language) for name, replies in systems.items()}
     wanted = _cut(references, "references", len(references), language)
     targets = {"references": wanted.words}
+    results = {name: _word_scores(replies, wanted, common_words) for name, replies in said.items()}
     if queries is not None:
         targets["queries"] = _cut(queries, "queries", len(references), language).words
-    results = {name: _word_scores(replies, wanted, common_words) for name, replies in said.items()}
+        for name, scores in results.items():
+            scores.values["echo"] = metrics.echo(said[name].words, targets["queries"])
+    if encoder is not None and references:
+        expected, *given = embed(encoder, [references, *systems.values()])
+        rows = expected.any(axis=1)
+        for scores, own in zip(results.values(), given, strict=True):
+            scores.values["relevance"] = metrics.relevance(own[rows], expected[rows])
     if vectors is not None:
         texts = chain(*targets.values(), *(replies.words for replies in said.values()))
         table = read_vectors(os.fspath(vectors), wanted=set(chain.from_iterable(texts)))
@@ -141,6 +161,7 @@ def _cut(texts: Sequence[str], what: str, count: int, language: str) -> Tokenize
 def _word_scores(replies: Tokenized, references: Tokenized, common_words: Collection[str] | None) -> Scores:
     words = replies.words
     values = {"length": metrics.length(words), **{f"dist_{n}": metrics.distinct(words, n) for n in (1, 2)}}
+    values["repetition"] = metrics.repetition(words)
     if common_words is not None:
         values["novelty"] = metrics.novelty(words, common_words)
     for suffix, *pair in zip(("", "_content"), replies, references, strict=True):

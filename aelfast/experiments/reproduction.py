@@ -11,7 +11,8 @@ from aelfast.errors import UserError
 from aelfast.evaluation import metrics
 from aelfast.evaluation.comparison import Comparison
 from aelfast.evaluation.report import write_report
-from aelfast.evaluation.runs import check_scorable, choose
+from aelfast.evaluation.retrieval import retrieve
+from aelfast.evaluation.runs import RETRIEVAL, check_scorable, choose
 from aelfast.experiments.results import Results
 from aelfast.experiments.studies import Study
 from aelfast.terminal import say
@@ -27,9 +28,15 @@ class Reproduction:
     """`job` holds what all the runs share, and its `out` is the folder of them all."""
 
     def __init__(
-        self, study: Study, job: Job, test: Sequence[str], vectors: str | None, limit: int | None
+        self,
+        study: Study,
+        job: Job,
+        test: Sequence[str],
+        vectors: str | None,
+        encoder: str | None,
+        limit: int | None,
     ) -> None:
-        self.study, self.job, self.vectors = study, job, vectors
+        self.study, self.job, self.vectors, self.encoder = study, job, vectors, encoder
         # Hours of training should not end on a mistyped name.
         readers = [name for name, system in study.systems.items() if system.reads_text]
         if readers and not job.text:
@@ -40,7 +47,8 @@ class Reproduction:
             raise UserError("give the seeds with --seeds")
         language = resolve(next(iter(study.systems.values())).recipe, job.settings).text.language
         self.pairs = choose(read_pairs(test, job.options, language), limit)
-        check_scorable(self.pairs, language, vectors)
+        check_scorable(self.pairs, language, vectors, encoder)
+        self.language = language
 
     def run(self, seeds: Sequence[int]) -> Results | None:
         """The results in the main process, and None in any other."""
@@ -54,7 +62,10 @@ class Reproduction:
                 finished.append(train(job))
         if not all(finished):
             return None
-        return Results(self.study.title, {seed: self._compare(seed, each) for seed, each in jobs.items()})
+        training = read_pairs(self.job.data, self.job.options, self.language)
+        retrieved = retrieve([query for query, _ in self.pairs], training, self.language)
+        by_seed = {seed: self._compare(seed, each, retrieved) for seed, each in jobs.items()}
+        return Results(self.study.title, by_seed)
 
     def _folder(self, seed: int) -> Path:
         return self.job.out / f"seed-{seed}"
@@ -72,14 +83,14 @@ class Reproduction:
             for name, system in self.study.systems.items()
         }
 
-    def _compare(self, seed: int, jobs: dict[str, Job]) -> Comparison:
+    def _compare(self, seed: int, jobs: dict[str, Job], retrieved: list[str]) -> Comparison:
         say(f"Seed {seed}, scoring")
         bots = {name: load(job.out) for name, job in jobs.items()}
         if (matched := self.study.matched_by_sampling) in bots:
             origin, queries = self.study.systems[matched].origin, [query for query, _ in self.pairs]
             temperature = matching_temperature(bots[origin], queries, dist_2(bots[matched], queries), seed)
             bots[f"{origin}, sampled"] = load(jobs[origin].out, temperature=temperature, seed=seed)
-        comparison = Comparison(bots, self.pairs, self.vectors)
+        comparison = Comparison(bots, self.pairs, self.vectors, self.encoder, {RETRIEVAL: retrieved})
         write_report(self._folder(seed) / "comparison.html", comparison, comparison.tables())
         return comparison
 

@@ -1,15 +1,18 @@
 import base64
 import json
+import re
 import shutil
 from html.parser import HTMLParser
 from pathlib import Path
 from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 from rich.cells import cell_len
 
 from aelfast import load
-from aelfast.evaluation.runs import BASELINES, ECHO, RANDOM, REFERENCE, baseline_replies
+from aelfast.evaluation.retrieval import retrieve
+from aelfast.evaluation.runs import BASELINES, ECHO, RANDOM, REFERENCE, RETRIEVAL, baseline_replies
 from aelfast.evaluation.tables import Table
 from tests.helpers import PAIRS, write_pairs
 
@@ -37,7 +40,7 @@ def test_evaluate_is_score_of_generate_with_the_perplexity(aelfast, runs):
     scored = aelfast.json("score", "replies", "references", "--queries", "queries", *common)
     evaluated = aelfast.json("evaluate", runs[0], "pairs.tsv", "--beam", 2, *common)
     numbers = {key: value for key, value in scored.items() if isinstance(value, float)}
-    assert len(numbers) == 22 and numbers.items() <= evaluated.items()
+    assert len(numbers) == 24 and numbers.items() <= evaluated.items()
     assert evaluated["perplexity"] == pytest.approx(load(runs[0]).perplexity(PAIRS))
     low, high = evaluated["intervals"]["perplexity"]
     assert 1 < low < evaluated["perplexity"] < high
@@ -65,6 +68,48 @@ def test_compare_ranks_the_runs_among_the_baselines(aelfast, runs):
     assert abs(rows[RANDOM]["match"]) < 0.2 < rows[REFERENCE]["match"]
     assert rows["good"]["vocabulary_size"] == len(load(runs[0]).codec)
     assert rows["good"]["training_seconds"] > 0
+
+
+def test_a_file_of_replies_and_retrieval_are_rows_that_follow_the_limit(aelfast, runs):
+    Path("mine.txt").write_text("".join(f"{reply}\n" for _, reply in PAIRS) + "\n")
+    arguments = ["compare", runs[0], "--data", "pairs.tsv", "--limit", 9, "--replies", "mine.txt"]
+    rows = aelfast.json(*arguments, "--train", "pairs.tsv")
+    assert list(rows) == ["good", "mine.txt", RETRIEVAL, *BASELINES]
+    assert rows["mine.txt"] == rows[RETRIEVAL] == rows[REFERENCE]
+    assert rows[ECHO]["echo"] == 1
+    assert "give it once" in aelfast.error(*arguments, "mine.txt")
+    Path("mine.txt").write_text("yes\n" * 9)
+    assert f"mine.txt has 9 lines but --data has {len(PAIRS)} pairs" in aelfast.error(*arguments)
+
+
+def test_retrieval_is_scikit_learns():
+    text = pytest.importorskip("sklearn.feature_extraction.text")
+    random = np.random.default_rng(0)
+    texts = [" ".join(f"w{chr(97 + n % 26)}" for n in random.zipf(1.3, 12)) for _ in range(330)]
+    known, queries = texts[:300], [*texts[300:], "unseen words"]
+    weights = text.TfidfVectorizer().fit(known)
+    nearest = (weights.transform(queries) @ weights.transform(known).T).toarray().argmax(1)
+    assert retrieve(queries, [(query, str(n)) for n, query in enumerate(known)], "en") == list(
+        map(str, nearest)
+    )
+
+
+def test_runs_with_the_same_weights_are_named_and_neither_curve_is_covered(aelfast, runs):
+    shutil.copytree(runs[0], "twin")
+    printed = aelfast("compare", *runs, "twin", "--data", "pairs.tsv", "--limit", 2).out
+    page = Page("comparison.html")
+    assert all(
+        "The generators of good and twin have the same weights." in text for text in (printed, page.text)
+    )
+    plots = {attributes["alt"]: attributes["src"] for tag, attributes in page.tags if tag == "img"}
+    assert "Commonest share by step" in plots
+    first = next(attributes["src"] for tag, attributes in page.tags if tag == "img")
+    drawing = base64.b64decode(first.partition(",")[2]).decode()
+    under, over = (
+        re.search(rf'stroke: {colour};[^"]*?(stroke-width: ([\d.]+)|")', drawing)
+        for colour in ("#1f77b4", "#2ca02c")
+    )
+    assert float(under[2]) > float(over[2] or 1)
 
 
 def test_a_random_reply_is_never_the_pairs_own():

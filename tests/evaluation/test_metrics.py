@@ -41,6 +41,12 @@ def test_worked_diversity():
     assert metrics.length(replies).value == 9 / 4
 
 
+def test_worked_echo_and_repetition():
+    replies, queries = ["ababa", "bc", "c", ""], ["ab", "ab", "bc", "ab"]
+    assert metrics.echo(replies, queries).value == pytest.approx(2 / 5)
+    assert metrics.repetition(replies).value == pytest.approx(2 / 5)
+
+
 def test_a_reply_without_vectors_scores_zero_and_such_a_reference_is_left_out():
     replies, references = split("a", "", "x", "b"), split("a", "a", "a", "x")
     assert values(metrics.similarity(replies, references, VECTORS)) == pytest.approx([1 / 3] * 3)
