@@ -2,26 +2,31 @@
 
 import math
 import os
-from collections.abc import Iterable, Iterator, Sequence
+import reprlib
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields, replace
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import numpy as np
 import torch
 
-from aelfast import kernels
+from aelfast import kernels, schema
 from aelfast.decoding import DecodeConfig, Decoder
 from aelfast.errors import UserError
 from aelfast.models import Networks, build
 from aelfast.runs import Run
 from aelfast.text.batches import Batch
 from aelfast.text.codec import Codec
+from aelfast.text.vocabulary import UNK
 
 T = TypeVar("T")
 
 # Queries in a batch at a beam of 5. More would take memory and gain no speed.
 BATCH_SIZE = 64
+# Above this share of unknown words in the replies, a perplexity comes with a warning.
+MANY_UNKNOWN = 0.05
 
 
 class Bot:
@@ -71,8 +76,12 @@ class Bot:
 
     def losses(self, pairs: Iterable[tuple[str, str]]) -> tuple[list[float], list[int]]:
         """Each (query, reply) pair's negative log-likelihood, and its units with the end word."""
-        losses, counts = [], []
-        for part in _parts(pairs, BATCH_SIZE, self.decoding):
+        return self._losses(pairs)[:2]
+
+    def _losses(self, pairs: Iterable[tuple[str, str]]) -> tuple[list[float], list[int], int]:
+        """As `losses`, and how many of the replies' units are the unknown word."""
+        losses, counts, unknown = [], [], 0
+        for part in _parts(_pairs(pairs), BATCH_SIZE, self.decoding):
             queries, replies = zip(*part, strict=True)
             batch = Batch(self.codec.encode_queries(queries), self.codec.encode_replies(replies))
             with torch.autocast(self.device.type, self.precision, enabled=self.precision != torch.float32):
@@ -81,14 +90,24 @@ class Bot:
                 ).log_probs
             losses += (-log_probs.sum(1)).tolist()
             counts += batch.reply.lengths.tolist()
-        return losses, counts
+            unknown += int((batch.reply.ids == UNK).sum())
+        return losses, counts, unknown
 
     def perplexity(self, pairs: Iterable[tuple[str, str]]) -> float:
-        """The perplexity of the replies of (query, reply) `pairs`, per unit of the model's own."""
-        losses, counts = self.losses(pairs)
+        """The perplexity of the replies of (query, reply) `pairs`, per unit of the model's own.
+
+        It is infinite if a float cannot hold it.
+        """
+        losses, counts, unknown = self._losses(pairs)
         if not counts:
             raise UserError("perplexity needs at least one pair")
-        return math.exp(math.fsum(losses) / sum(counts))
+        if (share := unknown / sum(counts)) > MANY_UNKNOWN:
+            warnings.warn(
+                f"{share:.0%} of the replies' units are unknown to the model. They all count as one word, "
+                "so the perplexity flatters it",
+                stacklevel=2,
+            )
+        return torch.tensor(math.fsum(losses) / sum(counts), dtype=torch.float64).exp().item()
 
     def describe(self) -> str:
         """The device, precision and back end."""
@@ -143,17 +162,36 @@ def _override(config: DecodeConfig, settings: dict[str, Any]) -> DecodeConfig:
     return replace(config, **settings)
 
 
-def _texts(queries: Iterable[str]) -> list[str]:
-    if isinstance(queries, str):
-        raise TypeError("queries must be a list of strings, not one string")
-    return list(queries)
+def _items(items: Iterable[Any], name: str, kind: str) -> Iterator[tuple[int, Any]]:
+    """The numbered `items`. A string or a dict would be taken for its letters or its keys."""
+    if isinstance(items, str | bytes | Mapping) or not isinstance(items, Iterable):
+        raise TypeError(
+            f"{name} must be a list of {kind}, not the {type(items).__name__} {reprlib.repr(items)}"
+        )
+    return enumerate(items)
+
+
+def _texts(texts: Iterable[str], name: str = "queries") -> list[str]:
+    found = []
+    for index, text in _items(texts, name, "strings"):
+        if not isinstance(text, str):
+            advice = "; of a conversation, give the last message's text" * isinstance(text, Mapping | list)
+            raise TypeError(f"{name}[{index}] must be a string, not {reprlib.repr(text)}{advice}")
+        found.append(text)
+    return found
+
+
+def _pairs(pairs: Iterable[tuple[str, str]]) -> Iterator[list[str]]:
+    for index, pair in _items(pairs, "pairs", "(query, reply) tuples"):
+        if len(texts := _texts(pair, f"pairs[{index}]")) != 2:
+            raise TypeError(f"pairs[{index}] must be a query and a reply, not {len(texts)} strings")
+        yield texts
 
 
 def _parts(items: Iterable[T], size: int | None, config: DecodeConfig) -> Iterator[Sequence[T]]:
     if size is None:
         size = max(1, BATCH_SIZE * 5 // max(config.beam, config.n_best))
-    if size < 1:
-        raise UserError(f"the batch size must be at least 1, not {size}")
+    size = schema.convert(size, Annotated[int, schema.Range(1, 10**9)], "the batch size")
     source = iter(items)
     while part := list(islice(source, size)):
         yield part

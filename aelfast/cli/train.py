@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 from aelfast.cli import reading
 from aelfast.terminal import printable
-from aelfast.text.config import LANGUAGES
 
 if TYPE_CHECKING:
     from aelfast.training.trainer import Job
@@ -37,7 +36,7 @@ def add_training_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--valid", metavar="FILE", nargs="+", action="extend", default=[], help="default: a held-out split")
     add("--text", metavar="FILE", nargs="+", action="extend", default=[], help="non-dialogue sentences")
-    add("--language", choices=LANGUAGES, help="default: en")
+    add("--language", metavar="CODE", help="such as zh, ko or de (default: en)")
     add("--max-steps", metavar="N", type=_positive, help="end each stage after N steps")
     add("--set", metavar="KEY=VALUE", nargs="+", action="extend", default=[], help="such as mle.epochs=5")
 

@@ -3,10 +3,10 @@
 from dataclasses import asdict, dataclass, field
 from typing import Annotated, Any, Literal
 
-from aelfast.decoding.config import DecodeConfig
+from aelfast.decoding.config import Bonus, DecodeConfig, Weight
 from aelfast.errors import UserError
 from aelfast.models.config import ModelConfig
-from aelfast.runs.schema import Range, flatten
+from aelfast.schema import Checked, Range, flatten
 from aelfast.text.config import TextConfig
 
 Count = Annotated[int, Range(0, 10**12)]
@@ -21,7 +21,7 @@ StageName = Literal[
 
 
 @dataclass(frozen=True)
-class TrainingConfig:
+class TrainingConfig(Checked):
     """What all stages share."""
 
     # Ends each stage after this many steps; 0 sets no limit.
@@ -30,10 +30,12 @@ class TrainingConfig:
     by_heart: bool = False
     valid_pairs: Positive = 5000
     valid_replies: Positive = 1000
+    # With --from, add the data's new words to that run's vocabulary.
+    grow_vocabulary: bool = True
 
 
 @dataclass(frozen=True)
-class MachineConfig:
+class MachineConfig(Checked):
     """How the work is carried out. These alone may change when a run is resumed."""
 
     device: Literal["auto", "cpu"] = "auto"
@@ -45,7 +47,7 @@ class MachineConfig:
 
 
 @dataclass(frozen=True)
-class StageConfig:
+class StageConfig(Checked):
     """A stage takes `epochs` passes over its data, but from `min_steps` to `max_steps` (0: any) steps."""
 
     epochs: Annotated[float, Range(0, 10**6)] = 3.0
@@ -86,16 +88,12 @@ class LanguageModelConfig(StageConfig):
 
 
 @dataclass(frozen=True)
-class TuneMmiConfig:
+class TuneMmiConfig(Checked):
     """The grid that is searched for the best BLEU on validation pairs."""
 
-    weights: tuple[Annotated[float, Range(0, 10)], ...] = (0.1, 0.3, 0.5, 0.7)
-    words: tuple[Annotated[int, Range(1, 1000)], ...] = (1, 5)
-    length_bonuses: tuple[Annotated[float, Range(-100, 100)], ...] = (0.0, 0.5, 1.0)
-
-    def __post_init__(self) -> None:
-        if not (self.weights and self.words and self.length_bonuses):
-            raise UserError("weights, words and length_bonuses each need at least one value")
+    weights: Annotated[tuple[Weight, ...], Range(1)] = (0.1, 0.3, 0.5, 0.7)
+    words: Annotated[tuple[Annotated[int, Range(1, 1000)], ...], Range(1)] = (1, 5)
+    length_bonuses: Annotated[tuple[Bonus, ...], Range(1)] = (0.0, 0.5, 1.0)
 
 
 @dataclass(frozen=True)
@@ -155,7 +153,7 @@ class RegsConfig(AdversarialConfig):
 
 
 @dataclass(frozen=True)
-class GuardConfig:
+class GuardConfig(Checked):
     """How far an adversarial stage's validation scores may fall behind those that it started with."""
 
     perplexity_ratio: Annotated[float, Range(1)] = 1.15
@@ -167,7 +165,7 @@ class GuardConfig:
 
 
 @dataclass(frozen=True)
-class Config:
+class Config(Checked):
     """A recipe with every default filled in. Each stage has the section of its own name."""
 
     name: str = "custom"
@@ -189,6 +187,7 @@ class Config:
     guard: GuardConfig = GuardConfig()
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if not self.stages or len(set(self.stages)) < len(self.stages):
             raise UserError(f"stages must name at least one stage, and each once, not {list(self.stages)}")
 

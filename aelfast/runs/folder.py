@@ -5,15 +5,15 @@ import os
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from torch import Tensor
 
+from aelfast import schema
 from aelfast.errors import UserError
-from aelfast.runs import schema
 from aelfast.runs.config import Config, StageName
 from aelfast.runs.files import read_tensors
-from aelfast.runs.migration import FORMAT_VERSION, IMPLIED
+from aelfast.runs.migration import FORMAT_VERSION, VERSIONS, upgrade
 from aelfast.text.codec import Codec
 
 MANIFEST = "run.json"
@@ -37,6 +37,8 @@ class Summary:
     origin: str = ""
     # Runs that start from this one hold out the same pairs, whatever their own seed.
     split_seed: int = 0
+    # A command to resume the run is read with the defaults and recipes of this format version.
+    began_under: Annotated[int, schema.Range(1, FORMAT_VERSION)] = FORMAT_VERSION
 
 
 @dataclass(frozen=True)
@@ -66,8 +68,8 @@ class Run:
             content = json.loads(file.read_bytes())
             if not isinstance(content, dict) or not {"format_version", "config"} <= content.keys():
                 raise ValueError("it has no format_version and config")
-            if (version := content["format_version"]) in list(IMPLIED):
-                return cls(folder, schema.build(Manifest, IMPLIED[version] | schema.flatten(content)))
+            if (version := content["format_version"]) in VERSIONS:
+                return cls(folder, schema.build(Manifest, upgrade(schema.flatten(content), version)))
         except (ValueError, RecursionError) as error:
             raise UserError(f"{file} is damaged, or not aelfast's: {error}") from None
         raise UserError(

@@ -1,28 +1,46 @@
-"""Run folders of earlier format versions: what they lack, and the defaults that they were trained with."""
+"""Earlier format versions: the settings that their runs lack, and the defaults and recipes that they had.
 
-from collections.abc import Collection
+A release that adds a setting, or changes a default or a recipe, takes a new version.
+"""
+
+import tomllib
+from pathlib import Path
 from typing import Any
 
-from aelfast.runs.config import Config
+from aelfast.schema import flatten
 
-FORMAT_VERSION = 2
-# By version, the settings that it does not store, with the values that do what it did.
-IMPLIED: dict[int, dict[str, Any]] = {1: {"config.ael.search_count": 0.0}, 2: {}}
-_EARLIER_DEFAULTS = {
+FORMAT_VERSION = 3
+VERSIONS = range(1, FORMAT_VERSION + 1)
+
+# The settings that each version added, with the values that do what the versions before it did.
+ADDED: dict[int, dict[str, Any]] = {
+    2: {"ael.search_count": 0.0},
+    3: {"training.grow_vocabulary": False},
+}
+_VERSION_2 = Path(__file__).with_name("version_2.toml")
+# Where version 1's defaults differed from version 2's.
+_VERSION_1 = {
     "ael.min_steps": 400,
     "ael.learning_rate": 4e-4,
     "ael.decay": 0.5,
     "ael.mle_weight": 10.0,
     "ael.search_weight": 0.35,
-    "ael.search_count": 0.0,
 }
 
 
-def kept_defaults(stored: Config, asked: Config, given: Collection[str]) -> dict[str, Any]:
-    """The earlier defaults that a `stored` run keeps, so that the command which began it still resumes it."""
-    old, new, default = stored.flat(), asked.flat(), Config().flat()
-    return {
-        key: earlier
-        for key, earlier in _EARLIER_DEFAULTS.items()
-        if key not in given and old[key] == earlier and new[key] == default[key]
-    }
+def _implied(version: int) -> dict[str, Any]:
+    return {key: value for later, added in ADDED.items() if later > version for key, value in added.items()}
+
+
+def upgrade(manifest: dict[str, Any], version: int) -> dict[str, Any]:
+    """The flat content of a run.json of `version`, with what today's format adds."""
+    implied = {f"config.{key}": value for key, value in _implied(version).items()}
+    return {"summary.began_under": version} | implied | manifest
+
+
+def earlier_release(version: int) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
+    """An earlier version's defaults, and its recipes by name, each as the table of a recipe file."""
+    stored = tomllib.loads(_VERSION_2.read_text(encoding="utf-8"))
+    when = stored["defaults"].pop("when")
+    defaults = flatten(stored["defaults"]) | _implied(version) | (_VERSION_1 if version == 1 else {})
+    return defaults | {"when": when}, stored["recipes"]

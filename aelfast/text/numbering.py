@@ -7,7 +7,7 @@ from itertools import count, islice
 
 import numpy as np
 
-from aelfast.text.analysers import analyse
+from aelfast.text.analysers import analyse, analyser, english
 from aelfast.text.ragged import Ragged
 from aelfast.text.words import Word
 
@@ -22,7 +22,7 @@ _MIX = np.uint64(0x9E3779B97F4A7C15)
 class Numbering:
     """Analyses each distinct stretch of text once. `words` numbers the words found so far.
 
-    In English a stretch runs from space to space. Elsewhere context matters, so it is the whole text.
+    A stretch runs from space to space. In Chinese and Korean context matters, so it is the whole text.
     """
 
     def __init__(self, language: str) -> None:
@@ -67,7 +67,7 @@ class Numbering:
         if len(self._stretches) > _REMEMBERED:
             self._forget()
         known = len(self._stretches)
-        if self.language == "en":
+        if analyser(self.language) is english:
             numbers = self._look_up_spaced((b" %b " % _BORDER).join([*map(str.encode, texts), b""]))
         else:
             numbers = self._look_up(stretch for text in texts for stretch in (text.encode(), _BORDER))

@@ -10,7 +10,7 @@ from filelock import FileLock, Timeout
 from torch import Tensor
 
 from aelfast.errors import UserError
-from aelfast.runs import Config, Run
+from aelfast.runs import FORMAT_VERSION, Config, Run
 from aelfast.runs.files import PARTIAL, write_atomically, write_tensors
 from aelfast.runs.folder import LOG, MANIFEST, WEIGHTS, Manifest
 from aelfast.text.codec import Codec
@@ -30,6 +30,12 @@ class Output:
         self.checkpoints = Checkpoints(path / "checkpoints")
         self._lock = FileLock(path / LOCK, blocking=False)
         self._log_failed = False
+
+    def version(self) -> int:
+        """The format version whose defaults and recipes a command on this folder is read with."""
+        return (
+            Run.open(self.path).summary().began_under if (self.path / MANIFEST).is_file() else FORMAT_VERSION
+        )
 
     def check(self, config: Config, overwrite: bool) -> None:
         """Refuse a folder that is someone else's, or another config's. Nothing is created or changed."""

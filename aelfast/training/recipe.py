@@ -5,17 +5,18 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, get_origin
+from typing import Any
 
+from aelfast import schema
 from aelfast.errors import UserError
-from aelfast.runs import Config, schema
-from aelfast.text.config import LANGUAGE_DEFAULTS, LANGUAGES
+from aelfast.runs import FORMAT_VERSION, Config
+from aelfast.runs.config import MachineConfig
+from aelfast.runs.migration import earlier_release
+from aelfast.text.config import LANGUAGE_DEFAULTS, Language
 
 RECIPES = Path(__file__).with_name("recipes")
-# A recipe's table [when.X] applies only in the language X, or only to the demo corpus.
-CONDITIONS = (*LANGUAGES, "demo")
-# Xu et al.'s size for Tieba.
-_CHINESE = {"model.embedding_size": 100}
+# What differs from the fields' defaults in Chinese. The sizes are Xu et al.'s for Tieba.
+_DEFAULTS = {"when": {"zh": {"text": LANGUAGE_DEFAULTS["zh"], "model.embedding_size": 100}}}
 # What the vocabulary and the generator's shapes depend on.
 _SHAPES = (
     *(f"text.{name}" for name in ("language", "units", "lowercase", "max_vocabulary", "min_count")),
@@ -26,6 +27,8 @@ DISCRIMINATOR_SHAPES = ("model.windows", "model.filters", "model.head_size")
 _INHERITED = (*_SHAPES, *DISCRIMINATOR_SHAPES, "seed", "text.min_length", "text.max_length")
 
 Settings = dict[str, Any]
+# A recipe's settings by the condition under which they apply: "" for always, a language, or "demo".
+Layer = dict[str, Settings]
 
 
 def recipe_names() -> list[str]:
@@ -37,11 +40,11 @@ def parse_setting(assignment: str) -> tuple[str, Any]:
     key, equals, text = (part.strip() for part in assignment.partition("="))
     if not equals:
         raise UserError(f"--set takes KEY=VALUE, not {assignment!r}")
-    hint = dict(schema.annotations(Config)).get(key)
-    if get_origin(hint) is tuple:
+    kind = schema.plain_type(dict(schema.annotations(Config)).get(key))
+    if kind is tuple:
         return key, [_parse_value(item.strip()) for item in text.strip("[]").split(",") if item.strip()]
     value = _parse_value(text)
-    return key, text if hint is str and not isinstance(value, str) else value
+    return key, text if kind is str and not isinstance(value, str) else value
 
 
 def _parse_value(text: str) -> Any:
@@ -52,21 +55,37 @@ def _parse_value(text: str) -> Any:
     return text
 
 
-def resolve(recipe: str, overrides: Settings, *, demo: bool = False, origin: Config | None = None) -> Config:
+def resolve(
+    recipe: str,
+    overrides: Settings,
+    *,
+    demo: bool = False,
+    origin: Config | None = None,
+    version: int = FORMAT_VERSION,
+) -> Config:
     """Each of these replaces the one before: defaults, the language's, `origin`'s, the recipe, `overrides`.
 
-    `origin` is the config of the run that training starts from. Its vocabulary and sizes cannot change.
+    `origin` is the config of the run that training starts from. Its kind of unit and sizes cannot change.
+    The defaults and the built-in recipes are those of the format `version`.
     """
+    settings = _settings(recipe, overrides, demo, origin, version)
+    return _with_networks(schema.build(Config, settings))
+
+
+def resolve_machine(recipe: str, overrides: Settings, *, demo: bool, origin: Config | None) -> MachineConfig:
+    """The one section that a resumed run takes from today's defaults and command."""
+    settings = _settings(recipe, overrides, demo, origin, FORMAT_VERSION)
+    return schema.build(Config, {k: v for k, v in settings.items() if k.startswith("machine.")}).machine
+
+
+def _settings(recipe: str, overrides: Settings, demo: bool, origin: Config | None, version: int) -> Settings:
     overrides = schema.check(Config, overrides)
-    files = _read(recipe, Path())
-    inherited = {key: origin.flat()[key] for key in _INHERITED} if origin else {}
-    chosen = inherited | _merge(files, []) | overrides
-    language = chosen.get("text.language", "en")
-    if language not in LANGUAGES:
-        raise UserError(f"text.language must be one of {', '.join(LANGUAGES)}, not {language!r}")
-    defaults = {f"text.{key}": value for key, value in LANGUAGE_DEFAULTS[language].items()}
-    defaults |= _CHINESE if language == "zh" else {}
-    settings = defaults | inherited | _merge(files, [language, "demo"] if demo else [language]) | overrides
+    defaults, earlier = (_DEFAULTS, {}) if version == FORMAT_VERSION else earlier_release(version)
+    files = _read(recipe, Path(), earlier)
+    inherited = {key: value for key, value in origin.flat().items() if key in _INHERITED} if origin else {}
+    language = (inherited | _merge(files, []) | overrides).get("text.language", "en")
+    layers = [_layer(defaults), {"": inherited}, *files, {"": overrides}]
+    settings = _merge(layers, [language, "demo"] if demo else [language])
     if origin:
         for key in _SHAPES:
             # A recipe's sizes give way to the run's, but its kind of model does not.
@@ -78,19 +97,31 @@ def resolve(recipe: str, overrides: Settings, *, demo: bool = False, origin: Con
             settings[key] = inherited[key]
         if settings.get("model.vectors"):
             raise UserError("model.vectors and --from would both set the embeddings; leave one out")
-    return _with_networks(schema.build(Config, settings))
+    return settings
 
 
-def _merge(files: Sequence[dict[str, Settings]], conditions: Sequence[str]) -> Settings:
+def _merge(layers: Sequence[Layer], conditions: Sequence[str]) -> Settings:
     merged: Settings = {}
-    for tables in files:
+    for layer in layers:
         for name in ("", *conditions):
-            merged |= tables.get(name, {})
+            merged |= layer.get(name, {})
     return merged
 
 
-def _read(recipe: str, folder: Path, seen: tuple[Path, ...] = ()) -> list[dict[str, Settings]]:
-    """The recipes that `recipe` extends, and then itself. Each maps a condition, or "", to settings."""
+def _layer(table: Settings) -> Layer:
+    when = table.get("when", {})
+    if not isinstance(when, dict) or not all(isinstance(values, dict) for values in when.values()):
+        raise UserError("a conditional table is [when.demo], or a language's, such as [when.zh]")
+    parts = {"": {key: value for key, value in table.items() if key not in ("extends", "when")}}
+    for name, values in when.items():
+        parts[name if name == "demo" else schema.convert(name, Language, "X in [when.X]")] = values
+    return {name: schema.check(Config, schema.flatten(values)) for name, values in parts.items()}
+
+
+def _read(
+    recipe: str, folder: Path, earlier: dict[str, Settings], seen: tuple[Path, ...] = ()
+) -> list[Layer]:
+    """The recipes that `recipe` extends, and then itself. Those in `earlier` replace today's."""
     path = RECIPES / f"{recipe}.toml" if recipe in recipe_names() else folder / recipe
     if path.suffix != ".toml":
         names = recipe_names()
@@ -101,19 +132,12 @@ def _read(recipe: str, folder: Path, seen: tuple[Path, ...] = ()) -> list[dict[s
     if path.resolve() in seen:
         raise UserError(f"{path} extends itself")
     try:
-        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-        base, when = table.pop("extends", ""), table.pop("when", {})
-        if not isinstance(base, str):
-            raise UserError("extends must be a recipe's name or a file's")
-        if not isinstance(when, dict) or not all(
-            name in CONDITIONS and isinstance(values, dict) for name, values in when.items()
-        ):
-            raise UserError(f"the only conditional tables are {', '.join(f'[when.{c}]' for c in CONDITIONS)}")
-        parts = {"": {"name": path.stem} | table, **when}
-        own = {name: schema.check(Config, schema.flatten(values)) for name, values in parts.items()}
+        table = earlier.get(recipe) or tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        base = schema.convert(table.get("extends", ""), str, "extends")
+        own = _layer({"name": path.stem} | table)
     except (ValueError, RecursionError) as error:
         raise UserError(f"{path}: {error}") from None
-    return [*(_read(base, path.parent, (*seen, path.resolve())) if base else []), own]
+    return [*(_read(base, path.parent, earlier, (*seen, path.resolve())) if base else []), own]
 
 
 def _with_networks(config: Config) -> Config:

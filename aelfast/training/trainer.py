@@ -1,7 +1,7 @@
 """From a command line's worth of choices to a finished run."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +9,8 @@ import torch
 
 from aelfast import models
 from aelfast.errors import UserError
-from aelfast.runs import Config, Run, Summary
-from aelfast.runs.folder import MANIFEST, Manifest
-from aelfast.runs.migration import kept_defaults
+from aelfast.runs import FORMAT_VERSION, Run, Summary
+from aelfast.runs.folder import Manifest
 from aelfast.text.corpus import Corpus, prepare
 from aelfast.text.readers import ReadOptions
 from aelfast.training.checkpoints import Checkpoint, Progress
@@ -20,7 +19,7 @@ from aelfast.training.interrupts import Interrupts
 from aelfast.training.loop import Loop
 from aelfast.training.origin import Origin
 from aelfast.training.output import Output
-from aelfast.training.recipe import resolve
+from aelfast.training.recipe import resolve, resolve_machine
 from aelfast.training.stages import build_stages
 from aelfast.training.validation import Validation
 
@@ -45,16 +44,9 @@ class Job:
 
 def train(job: Job) -> Run | None:
     """Train, or resume. Gives the finished run in the main process, and None in any other."""
-    origin = Origin(job.origin) if job.origin else None
     if job.origin and job.origin.resolve() == job.out.resolve():
         raise UserError("--from and --out are the same folder; to resume a run, leave out --from")
-    settings = ({"training.by_heart": False} if job.valid else {}) | job.settings
-    demo, inherited = list(job.data) == ["demo"], origin.run.config if origin else None
-    config = resolve(job.recipe, settings, demo=demo, origin=inherited)
-    if not job.overwrite and (job.out / MANIFEST).is_file():
-        settings |= kept_defaults(Run.open(job.out).config, config, settings)
-        config = resolve(job.recipe, settings, demo=demo, origin=inherited)
-    trainer = Trainer(job, config, origin)
+    trainer = Trainer(job)
     try:
         return trainer.run()
     except RuntimeError as error:
@@ -67,14 +59,21 @@ def train(job: Job) -> Run | None:
 
 
 class Trainer:
-    def __init__(self, job: Job, config: Config, origin: Origin | None) -> None:
-        self.job, self.config, self.origin = job, config, origin
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.origin = origin = Origin(job.origin) if job.origin else None
+        settings = ({"training.by_heart": False} if job.valid else {}) | job.settings
+        context: dict[str, Any] = {"demo": list(job.data) == ["demo"], "origin": origin and origin.run.config}
+        machine = resolve_machine(job.recipe, settings, **context)
+        self.cluster = Cluster(machine)
+        self.output = Output(job.out, self.cluster.say)
+        self.version = FORMAT_VERSION if job.overwrite else self.cluster.on_main(self.output.version)
+        config = resolve(job.recipe, settings, version=self.version, **context)
+        self.config = config = replace(config, machine=machine)
         self.inherited = origin.ended(config) if origin else {}
         self.inherited.pop(config.stages[-1], None)
         self.split_seed = origin.run.summary().split_seed if origin else config.seed
         self._check_inputs()
-        self.cluster = Cluster(config.machine)
-        self.output = Output(job.out, self.cluster.say)
 
     def run(self) -> Run | None:
         job, config, cluster, output = self.job, self.config, self.cluster, self.output
@@ -156,6 +155,7 @@ class Trainer:
             data=corpus.fingerprint,
             origin=self.origin.fingerprint if self.origin else "",
             split_seed=self.split_seed,
+            began_under=self.version,
         )
         return Manifest(summary=summary, config=self.config)
 

@@ -3,15 +3,19 @@ import json
 import math
 import os
 import pty
+import re
 import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
 import aelfast
 from aelfast.cli import main
+from aelfast.decoding import Decoder
 from aelfast.errors import UserError
 from aelfast.text.batches import Batch
 from tests.helpers import PAIRS, train_tiny
@@ -78,6 +82,9 @@ def test_loading_leaves_torchs_seed_alone(run):
         ({"beam": 2.5}, "beam"),
         ({"beam": 3, "temperature": 0.5}, "no effect"),
         ({"batch_size": 0}, "batch size"),
+        ({"batch_size": 2.5}, "batch size must be a whole number"),
+        ({"temperature": torch.tensor(0.5)}, "temperature must be a number"),
+        ({"sample": "no"}, "sample must be true or false"),
         ({"mmi_weight": 0.5}, "mmi-anti"),
     ],
 )
@@ -86,9 +93,57 @@ def test_bad_settings_are_refused(run, settings, message):
         aelfast.load(run).reply(["hi"], **settings)
 
 
-def test_one_string_is_not_taken_for_its_letters(run):
-    with pytest.raises(TypeError, match="list of strings"):
-        aelfast.load(run).reply("hi")
+def test_numpys_numbers_and_strings_are_taken(run):
+    bot = aelfast.load(run)
+    found = bot.reply(np.array(QUERIES), top_k=np.int64(3), temperature=np.float32(0.5), seed=1)
+    assert found == bot.reply(QUERIES, top_k=3, temperature=0.5, seed=1)
+
+
+MESSAGE = {"role": "user", "content": "hi"}
+
+
+@pytest.mark.parametrize(
+    ("method", "argument", "message"),
+    [
+        ("reply", "hi", "queries must be a list of strings, not the str 'hi'"),
+        ("reply", MESSAGE, "not the dict"),
+        ("reply", None, "not the NoneType"),
+        ("reply", [MESSAGE], "the last message's text"),
+        ("stream", [[MESSAGE]], "the last message's text"),
+        ("reply", ["hi", math.nan], "queries[1] must be a string, not nan"),
+        ("perplexity", ("hi", "yo"), "pairs[0] must be a list of strings"),
+        ("perplexity", [MESSAGE], "pairs[0] must be a list of strings"),
+        ("perplexity", [("a", "b", "c")], "a query and a reply"),
+        ("losses", [("hi", None)], "pairs[0][1] must be a string"),
+    ],
+)
+def test_what_is_not_text_is_named(run, method, argument, message):
+    with pytest.raises(TypeError, match=re.escape(message)):
+        getattr(aelfast.load(run), method)(argument)
+
+
+def test_a_hopeless_pair_has_an_infinite_perplexity(run):
+    bot = aelfast.load(run)
+    bot.networks.generator.projection.bias[bot.codec.encode_replies(["tea"]).ids[0, 0]] = -1e4
+    bot._decoder = Decoder(bot.networks.generator, None, bot.precision)
+    assert bot.perplexity([("hi", "tea")]) == math.inf
+
+
+def test_unknown_words_do_not_flatter_a_perplexity_in_silence(run):
+    with pytest.warns(UserWarning, match="50% of the replies' units are unknown"):
+        aelfast.load(run).perplexity([("hi", "hello AcmeCloud invoices")])
+
+
+def test_a_korean_bot_that_has_answered_answers_in_a_forked_worker(tmp_path):
+    pytest.importorskip("kiwipiepy")
+    pairs = [("강남에 가요", "좋아요"), ("밥 먹었어요?", "네, 먹었어요"), ("안녕", "안녕하세요")]
+    bot = aelfast.load(train_tiny(tmp_path, "seq2seq", "--language", "ko", pairs=pairs, steps=2), "cpu")
+    queries = [query for query, _ in pairs]
+    replies = bot.reply(queries)
+    loader = DataLoader(
+        queries, batch_size=3, collate_fn=bot.reply, num_workers=1, multiprocessing_context="fork", timeout=60
+    )
+    assert list(loader) == [replies]
 
 
 def test_weights_that_do_not_fit_the_config_are_refused_before_anything_is_allocated(run, tmp_path):

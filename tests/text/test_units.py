@@ -211,8 +211,8 @@ def test_a_missing_analyser_names_its_install_command(monkeypatch, code, module)
 
 
 @pytest.mark.parametrize(
-    "settings", [{"language": "fr"}, {"units": "byte"}, {"min_length": 9, "max_length": 8}]
+    "settings", [{"language": "french"}, {"units": "byte"}, {"min_length": 9, "max_length": 8}]
 )
 def test_a_bad_setting_is_named(settings):
-    with pytest.raises(UserError, match=f"text.{[*settings][-1]}"):
+    with pytest.raises(UserError, match=[*settings][-1]):
         TextConfig(**settings)

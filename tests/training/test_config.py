@@ -3,10 +3,12 @@ from pathlib import Path
 
 import pytest
 
+import aelfast
 from aelfast.cli import train as command
 from aelfast.errors import UserError
 from aelfast.runs import Config
 from aelfast.training.recipe import parse_setting, recipe_names, resolve
+from tests.helpers import train_tiny
 
 
 def with_settings(*assignments, recipe="gan-ael"):
@@ -54,6 +56,7 @@ def test_chinese_has_the_tieba_sizes_unless_a_recipe_or_the_user_has_others():
         ("ael.loss=features", "features"),
         ('ael.loss="features"', "features"),
         ("name=2017", "2017"),
+        ("text.language=pt-BR", "pt"),
         ("model.vectors=a=b.txt", "a=b.txt"),
         ("model.windows=[1, 2, 3]", (1, 2, 3)),
         ("model.windows=1,3", (1, 3)),
@@ -85,8 +88,10 @@ def test_values_as_people_type_them(assignment, value):
         ("ael.guard=no", "true or false"),
         ("ael.loss=feature", "did you mean 'features'"),
         ("model.windows=1,x", "each item of model.windows"),
-        ("model.hidden_size=0", "model.hidden_size must be at least 1"),
-        ("text.language=fr", "en, zh, ko"),
+        ("model.hidden_size=0", "model.hidden_size must be between 1 and"),
+        ("model.windows=", "must have between 1 and 100 items"),
+        ("decoding.min_length=99", "in [decoding]: min_length (99) is above"),
+        ("text.language=french", "en, zh, ko or de"),
         ("seed=-1", "seed must be between"),
         ("stages=mle,mle", "each once"),
         ("stages=mle,aell", "did you mean 'ael'"),
@@ -117,7 +122,8 @@ def test_a_users_recipe_extends_files_and_recipes(tmp_path):
     [
         ("[mle]\nepoch = 1", "did you mean 'mle.epochs'"),
         ("[when.zh]\nmle.epochs = 'many'", "must be a number"),
-        ("[when.fr]\nseed = 1", "[when.zh]"),
+        ("[when.french]\nseed = 1", "language's code"),
+        ("when = 1", "[when.zh]"),
         ("stages = 'mle'", "must be a list"),
         ("[mle", "mine.toml: "),
         ("extends = 'mine.toml'", "extends itself"),
@@ -129,3 +135,11 @@ def test_bad_recipes(tmp_path, content, message):
     (tmp_path / "mine.toml").write_text(content)
     with pytest.raises(UserError, match=re.escape(message)):
         resolve(str(tmp_path / "mine.toml"), {})
+
+
+def test_any_language_is_cut_by_the_general_tokeniser(tmp_path):
+    pairs = [("Wie geht's?", "Schön, danke."), ("Tschüss", "Bis später!")]
+    settings = {"training.by_heart": True}
+    bot = aelfast.load(train_tiny(tmp_path, "seq2seq", "--language", "de", pairs=pairs, settings=settings))
+    assert bot.config.text.language == "de"
+    assert {"schön", "geht's", "später", "!"} <= set(bot.codec.words_by_id)

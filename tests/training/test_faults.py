@@ -212,6 +212,7 @@ def test_repeated_nans_stop_training_at_the_last_good_checkpoint(tmp_path, capsy
         ({"settings": {"text.max_vocabulary": 20}}, "text.max_vocabulary was 150000 and is now 20"),
         ({"settings": {"model.hidden_size": 13}}, "model.hidden_size was 12 and is now 13"),
         ({"recipe": "gan-ael"}, 'name was "seq2seq" and is now "gan-ael"'),
+        ({"settings": {"ael.learning_rate": 4e-4}}, "ael.learning_rate was"),
         ({"steps": 9}, "training.max_steps was 5 and is now 9"),
     ],
 )
@@ -247,7 +248,8 @@ def test_a_command_with_overwrite_resumes_too(tmp_path, capsys):
 
 def test_a_model_too_large_for_memory_is_refused(tmp_path, capsys):
     assert "out of memory" in refusal(
-        train_arguments(tmp_path, settings={"model.embedding_size": 10**14}), capsys
+        train_arguments(tmp_path, settings={"model.embedding_size": 10**6, "model.hidden_size": 10**6}),
+        capsys,
     )
 
 

@@ -1,21 +1,36 @@
 import json
 import pickle
 import shutil
-from itertools import count
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
-import torch
 
 import aelfast
 from aelfast.cli import main
 from aelfast.errors import UserError
-from aelfast.runs import Run
-from aelfast.training.stages.ael import Ael
-from tests.helpers import train_arguments, train_tiny
-from tests.training.support import records
+from aelfast.runs import FORMAT_VERSION, Config, Run
+from aelfast.runs.migration import earlier_release
+from tests.helpers import train_arguments, train_tiny, write_pairs
+from tests.training.support import records, refusal
 
 VERSION_1 = Path(__file__).with_name("run_v1")
+# Release 5dc0c89 made it by `command_2`, and was interrupted after 7 steps.
+VERSION_2 = Path(__file__).with_name("run_v2")
+
+
+def command_2(run, *flags):
+    sizes = ["model.embedding_size=4", "model.hidden_size=6", "model.filters=2", "model.head_size=2"]
+    others = ["mle.learning_rate=0.05", "mle.validate_every=5", "decoding.max_length=6"]
+    machine = ["machine.device=cpu", "machine.precision=float32"]
+    data = str(write_pairs(run.with_name("old.tsv")))
+    settings = ["--max-steps", "12", "--set", *sizes, *others, *machine]
+    return ["train", "gan-ael", data, "--out", str(run), *settings, *flags]
+
+
+@pytest.fixture
+def unfinished(tmp_path):
+    return shutil.copytree(VERSION_2, tmp_path / "unfinished")
 
 
 @pytest.fixture
@@ -41,35 +56,50 @@ def test_a_version_1_folder_can_be_trained_on(tmp_path):
     assert records(new, split="train")[0]["perplexity"] < 1.5
 
 
-def test_the_command_that_began_a_version_1_run_goes_on_with_its_settings(tmp_path, monkeypatch):
-    earlier = {
-        "min_steps": 400,
-        "learning_rate": 4e-4,
-        "decay": 0.5,
-        "search_weight": 0.35,
-        "search_count": 0,
-        "mle_weight": 10,
-    }
-    settings = {"ael.guard": False, "machine.checkpoint_seconds": 0}
-    old = settings | {f"ael.{name}": value for name, value in earlier.items()}
-    whole = train_tiny(tmp_path, "gan-ael", settings=old, out="whole")
+def test_a_version_2_folder_answers_and_its_command_resumes_it(unfinished, capsys):
+    assert all(aelfast.load(unfinished).reply(["hi"]))
+    before = Run.open(unfinished).config
+    assert main(command_2(unfinished)) == 0
+    assert "resuming from stage mle, step 7" in capsys.readouterr().err
+    after = Run.open(unfinished)
+    assert (after.config, after.manifest.format_version) == (before, FORMAT_VERSION)
+    # What version 2 itself went on to.
+    assert records(unfinished, "mle", "valid")[-1]["perplexity"] == pytest.approx(5.96870, rel=1e-4)
+    assert records(unfinished, "ael", "valid")[-1]["perplexity"] == pytest.approx(5.95868, rel=1e-4)
+    assert main(command_2(unfinished)) == 0
+    assert "already finished" in capsys.readouterr().err
 
-    def interrupt(stage):
-        if next(steps) == 3:
-            raise KeyboardInterrupt
 
-    with monkeypatch.context() as patch:
-        steps = count()
-        patch.setattr(Ael, "end_step", interrupt)
-        assert main(train_arguments(tmp_path, "gan-ael", settings=old)) == 130
-    edit_manifest(
-        tmp_path / "run", lambda m: (m.update(format_version=1), m["config"]["ael"].pop("search_count"))
-    )
+def test_the_command_that_began_a_version_1_run_goes_on_with_its_settings(unfinished):
+    earlier = {"min_steps": 400, "learning_rate": 4e-4, "decay": 0.5, "search_weight": 0.35, "mle_weight": 10}
+
+    def as_version_1(manifest):
+        manifest["format_version"] = 1
+        manifest["config"]["ael"] |= earlier
+        del manifest["config"]["ael"]["search_count"]
+
+    edit_manifest(unfinished, as_version_1)
+    assert main(command_2(unfinished, "--set", "ael.search_count=3")) == 1
     for _ in range(2):  # It resumes, and is then found finished.
-        resumed = Run.open(train_tiny(tmp_path, "gan-ael", settings=settings))
-    assert resumed.config == Run.open(whole).config
-    torch.testing.assert_close(resumed.weights(), Run.open(whole).weights(), rtol=0, atol=0)
-    assert main(train_arguments(tmp_path, "gan-ael", settings=settings | {"ael.search_count": 3})) == 1
+        assert main(command_2(unfinished)) == 0
+    ael = asdict(Run.open(unfinished).config.ael)
+    assert ael == ael | earlier | {"search_count": 0}
+
+
+@pytest.mark.parametrize(("key", "value"), [("ael.learning_rate", 4e-4), ("mle.clip", 1.0)])
+def test_a_setting_that_began_a_run_cannot_be_left_out(tmp_path, unfinished, capsys, key, value):
+    section, name = key.split(".")
+    edit_manifest(unfinished, lambda manifest: manifest["config"][section].update({name: value}))
+    assert f"{key} was {value} and is now" in refusal(command_2(unfinished), capsys)
+    train_tiny(tmp_path, settings={key: value}, steps=1)
+    assert f"{key} was {value} and is now" in refusal(train_arguments(tmp_path, steps=1), capsys)
+
+
+def test_earlier_versions_have_a_value_for_every_setting():
+    """Or a changed default would change what their runs do. A new setting belongs in `ADDED`."""
+    defaults = earlier_release(2)[0]
+    needed = {key for key in Config().flat() if not key.startswith("machine.")}
+    assert needed == defaults.keys() - {"when"}
 
 
 def test_settings_that_an_older_run_lacks_take_their_defaults(run):
@@ -80,11 +110,16 @@ def test_settings_that_an_older_run_lacks_take_their_defaults(run):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda manifest: manifest.update(format_version=3), "format version 3"),
+        (lambda manifest: manifest.update(format_version=99), "format version 99"),
         (lambda manifest: manifest.pop("format_version"), "no format_version"),
         (lambda manifest: manifest.update(config=[]), "damaged"),
         (lambda manifest: manifest["config"]["model"].update(hidden_size="32"), "must be a whole number"),
         (lambda manifest: manifest["config"]["model"].update(architecture="os.system"), "must be one of"),
+        (
+            lambda manifest: manifest["config"]["model"].update(hidden_size=10**9),
+            "hidden_size must be between",
+        ),
+        (lambda manifest: manifest["config"]["model"].update(syllable_filters=[1] * 10**5), "100 items"),
         (lambda manifest: manifest["config"].update(stages=[{}]), "must be one of"),
     ],
 )

@@ -2,19 +2,21 @@
 
 import unicodedata
 from collections.abc import Iterable
+from functools import cache
 from types import ModuleType
 
-from aelfast.errors import UserError
+from aelfast.schema import convert
 from aelfast.text.analysers import chinese, english, korean
+from aelfast.text.config import Language
 from aelfast.text.words import Word, join
 
-_MODULES = {"en": english, "zh": chinese, "ko": korean}
+_MODULES = {"zh": chinese, "ko": korean}
 
 
+@cache
 def analyser(language: str) -> ModuleType:
-    if language not in _MODULES:
-        raise UserError(f"the language is {language!r}; choose from {', '.join(_MODULES)}")
-    return _MODULES[language]
+    """English's pattern serves any language that has no analyser of its own."""
+    return _MODULES.get(convert(language, Language, "the language"), english)
 
 
 def normalise(text: str) -> str:

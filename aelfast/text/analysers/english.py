@@ -1,4 +1,4 @@
-"""English: one pattern, and capital letters to tell names."""
+"""English and other languages that space their words: one pattern, and capitals to tell English names."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence

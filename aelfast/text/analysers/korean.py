@@ -1,5 +1,6 @@
 """Korean, cut at the morphemes that Kiwi finds."""
 
+import os
 from collections.abc import Sequence
 from functools import cache
 from itertools import pairwise
@@ -17,8 +18,9 @@ def _library() -> ModuleType:
 
 
 @cache
-def _kiwi() -> Any:
-    return _library().Kiwi(num_workers=-1)
+def _kiwi() -> tuple[Any, int]:
+    """The analyser, and the id of the process that has its threads."""
+    return _library().Kiwi(num_workers=-1), os.getpid()
 
 
 def version() -> str:
@@ -57,5 +59,7 @@ def _words(text: str, tokens: Sequence[Any]) -> list[Word]:
 
 
 def analyse(texts: Sequence[str]) -> list[list[Word]]:
-    """Given many texts, Kiwi works on all cores."""
-    return [_words(text, tokens) for text, tokens in zip(texts, _kiwi().tokenize(texts), strict=True)]
+    """Kiwi shares a list of texts among its threads. A forked process has none, and would wait for ever."""
+    kiwi, owner = _kiwi()
+    found = kiwi.tokenize(texts) if os.getpid() == owner else map(kiwi.tokenize, texts)
+    return [_words(text, tokens) for text, tokens in zip(texts, found, strict=True)]
