@@ -62,20 +62,16 @@ def sweeps(hidden: Tensor, embedding_width: int = 0) -> Sweeps:
     return chunked
 
 
-def keeps_probabilities(hidden: Tensor, weight: Tensor, embedding_width: int = 0) -> bool:
-    """Whether a call with gradients is better left to the plain formula, which then needs little memory."""
-    (rows, width), device = hidden.shape, hidden.device.type
-    widths = width + embedding_width
-    at_peak = device == "cuda" or (device == "cpu" and hidden.dtype == torch.bfloat16 and _CPU_HAS_BF16)
-    if at_peak and embedding_width and widths > 1024 and 2 * rows <= widths:
-        # At a language model's widths nearly all the time is in the matmuls. Forming the logits again would
-        # add a quarter to it.
-        return True
-    # A handful of rows would leave most lanes idle. With a larger table we gain more by faulting in its
+def keeps_probabilities(hidden: Tensor, weight: Tensor) -> bool:
+    """Whether a call with gradients is better left to the plain formula, which then needs little memory.
+
+    That is never so in 16 bits, where it would round the logits.
+    """
+    # One or two rows would leave most lanes idle. With a larger table we gain more by faulting in its
     # gradient in huge pages; with a smaller one, neither way is quick beside Python.
-    if device != "cpu" or torch.compiler.is_compiling() or rows > min(48 if at_peak else 2, width // 4):
+    if hidden.dtype != torch.float32 or not hidden.is_cpu or torch.compiler.is_compiling():
         return False
-    return weight.requires_grad and weight.dtype == hidden.dtype and 1 << 20 <= weight.nbytes <= 32 << 20
+    return hidden.shape[0] <= 2 and weight.requires_grad and 1 << 20 <= weight.nbytes <= 32 << 20
 
 
 def takes_scan(device: torch.device, dtype: torch.dtype, hidden: int, attention_width: int = 0) -> bool:

@@ -74,10 +74,16 @@ def scan(
     return torch.cat(outputs[::direction]), state, torch.cat(weights[::direction])
 
 
+def gru_cell(cell: Cell, input: Tensor, state: Tensor) -> Tensor:
+    """The next state (B, H), from input (B, D)."""
+    projected = F.linear(input, cell.weight_ih, cell.bias_ih)
+    return gru_step(projected, F.linear(state, cell.weight_hh, cell.bias_hh), state)
+
+
 def rollout(
     first_input: Tensor,
     state: Tensor,
-    cell: Cell,
+    cell: Callable[[Tensor, Tensor], Tensor],
     embed: Callable[[Tensor, int], tuple[Tensor, Tensor]],
     noise: Tensor,
     lengths: Tensor,
@@ -85,15 +91,11 @@ def rollout(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Equations 3 and 4 in a loop: embeddings (T, B, D), top words (T, B) and the steps run (B,).
 
-    `embed(hidden, step)` gives the next input and the top word.
+    `cell(input, state)` gives the next state, and `embed(hidden, step)` the next input and the top word.
     """
     outputs, words, fed = [], [], first_input
     for step in range(len(noise)):
-        projected, recurrent = (
-            F.linear(fed, cell.weight_ih, cell.bias_ih),
-            F.linear(state, cell.weight_hh, cell.bias_hh),
-        )
-        state = gru_step(projected, recurrent, state)
+        state = cell(fed, state)
         fed, top = embed(state + noise[step], step)
         running = step < lengths
         outputs.append(torch.where(running[:, None], fed, 0.0))

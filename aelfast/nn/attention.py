@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from aelfast.kernels.interface import Attention
+from aelfast.nn import layers
 from aelfast.nn.functional import cell_parameters
 from aelfast.ops import _checks
 from aelfast.ops.linear import linear
@@ -46,6 +47,9 @@ class AttentionGRU(nn.Module):
         lengths = _checks.lengths_of("lengths", lengths, "encoded", encoded).clamp(1, encoded.shape[1])
         used = _within(lengths, encoded.shape[1])
         encoded = torch.where(used[..., None], encoded, 0.0)
+        if not self._fusable():
+            values = encoded.new_zeros(*used.shape, 3 * self.cell.hidden_size)
+            return Memory(encoded, self.key(encoded), values, lengths)
         weight = torch.cat([self.key.weight, self.cell.weight_ih[:, self.input_size :]])
         weight = _checks.operand("key.weight", weight, (None, None), "encoded", encoded)
         bias = F.pad(self.key.bias, (0, 3 * self.cell.hidden_size)).to(encoded.dtype)
@@ -106,6 +110,9 @@ class AttentionGRU(nn.Module):
     def _scan(
         self, inputs: Tensor, sizes: Tensor | int, state: Tensor, memory: Memory, order: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
+        """States (N, H), last states (B, H) and attention weights (N, S) of packed `inputs` (N, I)."""
+        if not self._fusable():
+            return self._call_layers(inputs, sizes, state, memory, order)
         weight_ih, weight_hh, bias_ih, bias_hh = cell_parameters(self.cell, self.cell.input_size, state)
         weight = torch.cat([weight_hh, self.query.weight.to(state.dtype)])
         bias = F.pad(bias_hh, (0, self.query.out_features))
@@ -114,6 +121,27 @@ class AttentionGRU(nn.Module):
             memory.keys, memory.values, self.score.weight[0].to(state.dtype), memory.lengths, order
         )
         return scan(projected, sizes, state, weight, bias, attention=attention)
+
+    def _fusable(self) -> bool:
+        linear_layers = self.query, self.key, self.score
+        return layers.fusable(self.cell, nn.GRUCell) and all(
+            layers.fusable(layer, nn.Linear) for layer in linear_layers
+        )
+
+    def _call_layers(
+        self, inputs: Tensor, sizes: Tensor | int, state: Tensor, memory: Memory, order: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """`_scan`, by the formula of the class."""
+        states, weights = [], []
+        for step in inputs.split(sizes.tolist() if isinstance(sizes, Tensor) else [len(state)] * sizes):
+            rows, previous = order[: len(step)], state[: len(step)]
+            energy = self.score((memory.keys[rows] + self.query(previous)[:, None]).tanh())[..., 0]
+            used = _within(memory.lengths[rows].clamp(min=1), energy.shape[1])
+            weights.append(energy.masked_fill(~used, -torch.inf).softmax(1).to(state.dtype))
+            context = (weights[-1][:, None] @ memory.encoded[rows])[:, 0]
+            states.append(self.cell(torch.cat([step, context], 1), previous).to(state.dtype))
+            state = torch.cat([states[-1], state[len(step) :]])
+        return torch.cat(states), state, torch.cat(weights)
 
     def _checked(self, memory: Memory, inputs: Tensor, batch: int | None) -> Memory:
         encoded = _checks.operand("memory.encoded", memory.encoded, (batch, None, None), "inputs", inputs)

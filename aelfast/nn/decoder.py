@@ -1,18 +1,20 @@
 """A GRU decoder that feeds on its own approximate embeddings."""
 
 from abc import ABC, abstractmethod
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from aelfast import kernels
-from aelfast.kernels import packing
-from aelfast.kernels.interface import Cell
-from aelfast.nn.embedding import check_tables, training_noise
+from aelfast.kernels import packing, reference
+from aelfast.kernels.interface import Cell, Tables
+from aelfast.nn import layers
+from aelfast.nn.embedding import check_tables, expected_embedding, training_noise
 from aelfast.nn.functional import cell_parameters
 from aelfast.ops import _checks
-from aelfast.ops.approximate_embedding import checked_tables
+from aelfast.ops.approximate_embedding import checked_tables, soft_embed
 from aelfast.ops.rollout import rollout
 
 
@@ -38,8 +40,8 @@ class _Decoder(nn.Module, ABC):
         self.straight_through, self.end_id = straight_through, end_id
 
     @abstractmethod
-    def _tables(self) -> tuple[Tensor, Tensor, Tensor | None]:
-        """weight (V, H), embedding (V, D) and bias (V,)."""
+    def _tables(self, device: torch.device) -> tuple[Tensor | nn.Linear, Tensor, Tensor | None]:
+        """weight (V, H), embedding (V, D) and bias (V,). A projection that must be called stands first."""
 
     def _pack(self, state: Tensor) -> list[Tensor]:
         """The back end's pack of the tables, if it serves a rollout from `state`."""
@@ -64,10 +66,10 @@ class _Decoder(nn.Module, ABC):
     ) -> Rollout:
         """As `forward`, with the likeliest words and the number of steps that each row ran."""
         _checks.expect("state", state, (None, self.cell.hidden_size), "first_input", first_input)
-        state, tables = checked_tables(state, *self._tables(), self.temperature, "state")
-        (batch, hidden), width = state.shape, tables.embedding.shape[1]
+        weight, embedding, bias = self._tables(state.device)
+        state = _checks.leading("state", state)
+        (batch, hidden), width = state.shape, embedding.shape[1]
         first_input = _checks.operand("first_input", first_input, (batch, width), "state", state)
-        cell = Cell(*cell_parameters(self.cell, width, state))
         if steps < 0:
             raise _checks.ArgumentError(f"steps must not be negative, not {steps}")
         if lengths is None:
@@ -79,15 +81,39 @@ class _Decoder(nn.Module, ABC):
         if noise is None:
             noise = state.new_zeros(shape)
         end = -1 if self.end_id is None else self._place(self.end_id)
-        outputs, places, lengths = rollout(
-            first_input, state, cell, tables, noise, lengths, self.straight_through, end, self._pack(state)
+        output: Tables | nn.Linear = (
+            checked_tables(state, weight, embedding, bias, self.temperature, "state")[1]
+            if isinstance(weight, Tensor)
+            else weight
         )
+        if isinstance(output, Tables) and layers.fusable(self.cell, nn.GRUCell):
+            cell, hard = Cell(*cell_parameters(self.cell, width, state)), self.straight_through
+            outputs, places, lengths = rollout(
+                first_input, state, cell, output, noise, lengths, hard, end, self._pack(state)
+            )
+        else:
+            embed = partial(self._embed, output, embedding, state.dtype)
+            outputs, places, lengths = reference.rollout(
+                first_input, state, self.cell, embed, noise, lengths, end
+            )
         # Copies, since the backward pass reads all three and the caller may write to them.
         outputs, words = (
             part[:steps].transpose(0, 1).clone(memory_format=torch.contiguous_format)
             for part in (outputs, self._words(places, lengths))
         )
         return Rollout(outputs, words, lengths.clone())
+
+    def _embed(
+        self, output: Tables | nn.Linear, embedding: Tensor, dtype: torch.dtype, hidden: Tensor, _: int
+    ) -> tuple[Tensor, Tensor]:
+        """A step's embeddings and top words, for a rollout that calls its layers."""
+        if isinstance(output, Tables):
+            soft, _offset, top, _lse = soft_embed(hidden.to(dtype), *output)
+        else:
+            logits = layers.logits(output, hidden)
+            soft, top = expected_embedding(logits, embedding, self.temperature), logits.argmax(1)
+        fed = reference.straight_through(soft, embedding, top) if self.straight_through else soft
+        return fed.to(dtype), top
 
     def extra_repr(self) -> str:
         names = "noise_std", "temperature", "straight_through", "end_id"
@@ -112,16 +138,16 @@ class AELDecoder(_Decoder):
         straight_through: bool = False,
         end_id: int | None = None,
     ) -> None:
-        check_tables(projection, embedding, noise_std)
+        words, hidden, width = check_tables(projection, embedding, noise_std)
         if not isinstance(cell, nn.GRUCell):
             raise _checks.ArgumentError(f"cell must be an nn.GRUCell, not {type(cell).__name__}")
-        if (cell.input_size, cell.hidden_size) != (embedding.embedding_dim, projection.in_features):
+        if (cell.input_size, cell.hidden_size) != (width, hidden):
             raise _checks.ArgumentError(
                 f"cell maps {cell.input_size} to {cell.hidden_size}, but embedding gives "
-                f"{embedding.embedding_dim} and projection takes {projection.in_features}"
+                f"{width} and projection takes {hidden}"
             )
-        if end_id is not None and not 0 <= end_id < embedding.num_embeddings:
-            raise _checks.ArgumentError(f"end_id={end_id} is not one of the {embedding.num_embeddings} words")
+        if end_id is not None and not 0 <= end_id < words:
+            raise _checks.ArgumentError(f"end_id={end_id} is not one of the {words} words")
         super().__init__(cell, noise_std, temperature, straight_through, end_id)
         self.projection, self.embedding = projection, embedding
 
@@ -132,8 +158,11 @@ class AELDecoder(_Decoder):
         """
         return PackedDecoder(self)
 
-    def _tables(self) -> tuple[Tensor, Tensor, Tensor | None]:
-        return self.projection.weight, self.embedding.weight, self.projection.bias
+    def _tables(self, device: torch.device) -> tuple[Tensor | nn.Linear, Tensor, Tensor | None]:
+        projection, embedding = self.projection, layers.table(self.embedding, device)
+        if layers.fusable(projection, nn.Linear):
+            return projection.weight, embedding, projection.bias
+        return projection, embedding, None
 
 
 class PackedDecoder(_Decoder):
@@ -152,7 +181,12 @@ class PackedDecoder(_Decoder):
             source.cell, source.noise_std, source.temperature, source.straight_through, source.end_id
         )
         self.training = source.training
-        weight, embedding, bias = source._tables()
+        weight, embedding, bias = source._tables(next(source.cell.parameters()).device)
+        if not isinstance(weight, Tensor):
+            raise _checks.ArgumentError(
+                "projection has a hook or a forward of its own, which a pack of its weight would leave out: "
+                "merge any adapter into a plain nn.Linear first"
+            )
         if any(table is not None and table.requires_grad for table in (weight, embedding, bias)):
             raise _checks.ArgumentError(
                 "packed tables get no gradients: call requires_grad_(False) on projection and embedding"
@@ -172,7 +206,7 @@ class PackedDecoder(_Decoder):
         for name, buffer in (buffers | {"bias": None if bias is None else bias.clone()}).items():
             self.register_buffer(name, buffer, persistent=False)
 
-    def _tables(self) -> tuple[Tensor, Tensor, Tensor | None]:
+    def _tables(self, device: torch.device) -> tuple[Tensor, Tensor, Tensor | None]:
         return self.weight[:, : self.widths[0]], self.embedding[:, : self.widths[1]], self.bias
 
     def _pack(self, state: Tensor) -> list[Tensor]:

@@ -6,17 +6,26 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from aelfast.ops._checks import ArgumentError
+from aelfast.nn import layers
+from aelfast.ops import _checks
 from aelfast.ops.approximate_embedding import approximate_embedding
 
 
-def check_tables(projection: nn.Linear, embedding: nn.Embedding, noise_std: float) -> None:
-    if projection.out_features != embedding.num_embeddings:
-        raise ArgumentError(
-            f"projection scores {projection.out_features} words, but embedding has {embedding.num_embeddings}"
-        )
+def check_tables(projection: nn.Linear, embedding: nn.Embedding, noise_std: float) -> tuple[int, int, int]:
+    """Gives V, H and D."""
+    scored, hidden = layers.projection_shape(projection)
+    words, width = layers.embedding_shape(embedding)
+    if scored != words:
+        raise _checks.ArgumentError(f"projection scores {scored} words, but embedding has {words}")
     if not 0 <= noise_std < math.inf:
-        raise ArgumentError(f"noise_std must be finite and not negative, not {noise_std}")
+        raise _checks.ArgumentError(f"noise_std must be finite and not negative, not {noise_std}")
+    return words, hidden, width
+
+
+def expected_embedding(logits: Tensor, table: Tensor, temperature: float) -> Tensor:
+    """softmax(logits / temperature) @ table, in the wide dtype of `logits`."""
+    with torch.autocast(logits.device.type, enabled=False):
+        return (logits * _checks.inverse(temperature)).softmax(-1) @ table.to(logits.dtype)
 
 
 def training_noise(module: Any, shape: tuple[int, ...], like: Tensor) -> Tensor | None:
@@ -50,10 +59,11 @@ class ApproximateEmbedding(nn.Module):
 
     def forward(self, hidden: Tensor) -> Tensor:
         noise = training_noise(self, hidden.shape, hidden)
-        return approximate_embedding(
-            hidden if noise is None else hidden + noise,
-            self.projection.weight,
-            self.embedding.weight,
-            self.projection.bias,
-            temperature=self.temperature,
-        )
+        hidden = hidden if noise is None else hidden + noise
+        projection, table = self.projection, layers.table(self.embedding, hidden.device)
+        if layers.fusable(projection, nn.Linear):
+            return approximate_embedding(
+                hidden, projection.weight, table, projection.bias, temperature=self.temperature
+            )
+        expected = expected_embedding(layers.logits(projection, hidden), table, self.temperature)
+        return expected.to(_checks.autocast(hidden).dtype)

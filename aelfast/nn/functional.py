@@ -1,8 +1,10 @@
 """A GRUCell's weights run over whole sequences, so that one cell serves training, rollouts and decoding."""
 
+import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from aelfast.nn import layers
 from aelfast.ops import _checks
 from aelfast.ops.linear import linear
 from aelfast.ops.scan import scan
@@ -47,7 +49,14 @@ def gru(packed: PackedSequence, state: Tensor, cell: nn.GRUCell) -> tuple[Packed
     state = _checks.operand("state", state, (int(packed.batch_sizes[0]), cell.hidden_size), "packed", data)
     if packed.sorted_indices is not None:
         state = state.index_select(0, packed.sorted_indices)
-    outputs, last = gru_layer(cell, "", data, packed.batch_sizes, state)
+    if layers.fusable(cell, nn.GRUCell):
+        outputs, last = gru_layer(cell, "", data, packed.batch_sizes, state)
+    else:
+        states, last = [], state
+        for inputs in data.split(packed.batch_sizes.tolist()):
+            states.append(cell(inputs, last[: len(inputs)]).to(data.dtype))
+            last = torch.cat([states[-1], last[len(inputs) :]])
+        outputs = torch.cat(states)
     if packed.unsorted_indices is not None:
         last = last.index_select(0, packed.unsorted_indices)
     return packed._replace(data=outputs), last

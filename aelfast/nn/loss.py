@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from aelfast.nn import layers
 from aelfast.ops._checks import ArgumentError
 from aelfast.ops.linear_cross_entropy import linear_cross_entropy
 
@@ -46,21 +47,24 @@ class LinearCrossEntropyLoss(nn.Module):
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         """The loss of input (..., H) against word ids (...)."""
         ignore_index = -100 if self.ignore_index is None else self.ignore_index
-        if (
+        # The sweep is over one vocabulary, with one target a row.
+        sweeps = not (
             self.out_features
             or target.is_floating_point()
             or (self.weight is not None and self.label_smoothing)
-        ):
-            # These forms are not a sweep over one vocabulary with one target a row.
-            logits = self.linear(input).unflatten(-1, (self.num_classes, *self.out_features))
-            return F.cross_entropy(
+        )
+        if not (sweeps and layers.fusable(self.linear, nn.Linear)):
+            logits = layers.logits(self.linear, input).reshape(-1, self.num_classes, *self.out_features)
+            rows = target.reshape(-1, *logits.shape[1 if target.is_floating_point() else 2 :])
+            loss = F.cross_entropy(
                 logits,
-                target,
-                self.weight,
+                rows if target.is_floating_point() else rows.long(),
+                None if self.weight is None else self.weight.to(logits.dtype),
                 reduction=self.reduction,
                 ignore_index=ignore_index,
                 label_smoothing=self.label_smoothing,
             )
+            return loss.reshape((*input.shape[:-1], *self.out_features)) if self.reduction == "none" else loss
         return linear_cross_entropy(
             input,
             self.linear.weight,

@@ -1,6 +1,7 @@
 """Argument checks and autocast. A back end gets raw pointers, so everything is settled here first."""
 
 import math
+from numbers import Real
 
 import torch
 from torch import Tensor
@@ -102,6 +103,11 @@ def lengths_of(name: str, lengths: Tensor | list[int], lead_name: str, lead: Ten
 
 
 def inverse(temperature: float) -> float:
-    if isinstance(temperature, Tensor) or not 0 < temperature < math.inf:
-        raise ArgumentError(f"temperature must be a positive, finite Python number, not {temperature}")
+    if not isinstance(temperature, (float, int, Real)):
+        raise ArgumentError(
+            f"temperature must be a Python number, not a {type(temperature).__name__}; "
+            "to learn one, divide hidden and bias by it"
+        )
+    if not 0 < temperature < math.inf:
+        raise ArgumentError(f"temperature must be positive and finite, not {temperature}")
     return 1.0 / temperature

@@ -24,10 +24,11 @@ def gradients(
             lambda h, w, b: reference.logits(h, w, b, scale).log_softmax(1).gather(1, ids),
             (hidden, weight, bias),
             needs,
-            grad.to(hidden.dtype),
+            grad,
         )
-    if scale != 1.0:
-        hidden, bias = hidden * scale, None if bias is None else bias.to(grad.dtype) * scale
+    if scale != 1.0:  # Scaling in 16 bits would round every logit.
+        hidden, weight = hidden.to(grad.dtype) * scale, weight.to(hidden.dtype).to(grad.dtype)
+        bias = None if bias is None else bias.to(grad.dtype) * scale
     # The first word's log-probability is minus a cross-entropy. The others differ from it by two logits.
     found = cross_entropy(hidden, weight, bias, ids[:, 0], -grad.sum(1), 0.0, True, needs, False)
     d_hidden, d_weight, d_bias = asked(found[1:], needs)

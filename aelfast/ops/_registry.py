@@ -1,12 +1,12 @@
 """Registration with torch.library, and what the ops' autograd formulas share."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from aelfast.kernels.interface import Gradients
+from aelfast.kernels.interface import Gradients, wide
 
 _LIBRARY = torch.library.Library("aelfast", "FRAGMENT")
 _PLAIN = Tensor, nn.Parameter
@@ -82,12 +82,17 @@ def asked(gradients: Sequence[Tensor], needs: Sequence[bool]) -> Gradients:
 def through_formula(
     formula: Callable[..., Any], inputs: Sequence[Tensor | None], needs: Sequence[bool], upstream: Any
 ) -> Gradients:
-    """Gradients that can be differentiated again, as create_graph=True asks, from the plain `formula`."""
+    """Gradients that can be differentiated again, as create_graph=True asks, from the plain `formula`.
+
+    As in the kernels, matrices are rounded to the dtype of the first input, and the arithmetic is wide.
+    """
     # Aliases keep the two roles of a tied table apart.
     aliases = [tensor if tensor is None else tensor.view_as(tensor) for tensor in inputs]
     wanted = [alias for alias, need in zip(aliases, needs, strict=True) if need and alias is not None]
+    dtype = cast(Tensor, inputs[0]).dtype
+    widened = [x if x is None else (x.to(dtype) if x.dim() > 1 else x).to(wide(dtype)) for x in aliases]
     with torch.autocast(wanted[0].device.type, enabled=False):
         found = iter(
-            torch.autograd.grad(formula(*aliases), wanted, upstream, create_graph=True, allow_unused=True)
+            torch.autograd.grad(formula(*widened), wanted, upstream, create_graph=True, allow_unused=True)
         )
     return tuple(next(found) if need else None for need in needs)

@@ -24,8 +24,7 @@ def approximate_embedding(
     Takes hidden (..., H), weight (V, H), embedding (V, D) and bias (V,). Returns (..., D).
     """
     rows, tables = checked_tables(hidden, weight, embedding, bias, temperature)
-    learning = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (rows, *tables[:3]))
-    if learning and kernels.keeps_probabilities(rows, tables.weight, embedding.shape[1]):
+    if torch.is_grad_enabled() and kernels.keeps_probabilities(rows, tables.weight):
         expected = reference.approximate_embedding(rows, *tables)
     else:
         # A copy, since the backward pass reads the original and the caller may write to the result.

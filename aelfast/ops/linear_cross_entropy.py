@@ -50,7 +50,7 @@ def linear_cross_entropy(
         target.reshape(-1).long(), table.shape[0], -100 if ignore_index is None else ignore_index
     )
     if torch.is_grad_enabled() and weight is None and kernels.keeps_probabilities(hidden, table):
-        logits = reference.logits(hidden, table, bias).to(wide(hidden.dtype))
+        logits = reference.logits(hidden, table, bias)
         loss = F.cross_entropy(
             logits, ids, ignore_index=-1, reduction=reduction, label_smoothing=label_smoothing
         )
@@ -156,10 +156,8 @@ def _backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, .
     if grad is None:
         gradients: Gradients = (None,) * 3
     elif torch.is_grad_enabled():
-        upstream = (row_weight * grad).to(inputs[0].dtype)
-        gradients = through_formula(
-            partial(reference.cross_entropy, target=target, smoothing=ctx.smoothing), inputs, needs, upstream
-        )
+        formula = partial(reference.cross_entropy, target=target, smoothing=ctx.smoothing)
+        gradients = through_formula(formula, inputs, needs, row_weight * grad)
     elif all(made or not need for made, need in zip(ctx.ready, needs, strict=True)):
         ready = d_hidden, d_weight, d_bias
         if ctx.used_up:  # By an earlier pass through a retained graph.

@@ -1,6 +1,7 @@
 """The soft rollout (GRU, noise, approximate embedding, feedback) as one autograd node."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -48,7 +49,7 @@ def rollout(
 
     first_input, state, *parameters = (tensor.to(loop) for tensor in (first_input, state, *cell))
     outputs, top, lengths = reference.rollout(
-        first_input, state, Cell(*parameters), embed, noise, lengths, end_id
+        first_input, state, partial(reference.gru_cell, Cell(*parameters)), embed, noise, lengths, end_id
     )
     return outputs.to(dtype), top, lengths
 
@@ -128,7 +129,7 @@ def _plain_gradients(ctx: Any, inputs: Sequence[Any], noise: Tensor, trace: Trac
             top = trace.top[step]
             return reference.straight_through(soft, embedding, top) if ctx.hard else soft, top
 
-        cell = Cell(*parameters[:4])
+        cell = partial(reference.gru_cell, Cell(*parameters[:4]))
         return reference.rollout(first_input, state, cell, embed, noise, trace.lengths, -1)[0]
 
     return through_formula(formula, inputs, ctx.needs_input_grad[:9], grad)

@@ -146,9 +146,8 @@ def check_rollout(inputs, noise, lengths, hard=False, end_id=-1, scale=1.0):
             soft = logits.softmax(1) @ embedding
             return reference.straight_through(soft, embedding, words[step]) if hard else soft, words[step]
 
-        return reference.rollout(
-            first_input, state, Cell(*parameters[:4]), embed, noise.to(state.dtype), ran, -1
-        )[0]
+        cell = partial(reference.gru_cell, Cell(*parameters[:4]))
+        return reference.rollout(first_input, state, cell, embed, noise.to(state.dtype), ran, -1)[0]
 
     check_against_formula(
         lambda *leaves: run_rollout(leaves, noise, lengths, hard, end_id, scale)[0], formula, inputs

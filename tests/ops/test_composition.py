@@ -182,7 +182,7 @@ def test_the_loss_gives_the_same_gradients_through_a_retained_graph(default_devi
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
-def test_a_handful_of_rows_take_the_plain_formula_with_the_same_results(reduction):
+def test_two_float32_rows_take_the_plain_formula_with_the_same_results(reduction):
     hidden, weight, embedding, bias = problem(2, 3000)
     assert kernels.keeps_probabilities(hidden, weight.requires_grad_())
 

@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from tests.ops.subjects import HIDDEN, KINDS, WORDS, Subject
+from tests.ops.subjects import HIDDEN, KINDS, WORDS, Subject, rows
 
 
 class Model(nn.Module):
@@ -45,6 +45,14 @@ def main(store, rank):
             [p.grad.full_tensor() for p in sharded.parameters()],
         ):
             torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+    for kind in ("embedding", "decoder", "losses", "attention"):
+        alone, sharded, x = Subject(kind), Subject(kind), rows(6)
+        (alone(x).sum() / 2).backward()
+        for layer in sharded.inner.children():
+            fully_shard(layer, mesh=mesh)
+        fully_shard(sharded, mesh=mesh)(x[rank::2]).sum().backward()
+        found = [p.grad.full_tensor() for p in sharded.parameters()]
+        torch.testing.assert_close(found, [p.grad for p in alone.parameters()], rtol=1e-4, atol=1e-4)
     dist.barrier()
     os._exit(0)  # gloo's threads can abort an orderly exit.
 
