@@ -96,12 +96,20 @@ struct Pack {
   Coarse weight, embedding;
 };
 
+// How much of a call's work took the 8-bit path, and how much fell back to the exact one. The unit is a row, or in
+// cross_entropy a tile of words against a block of rows. Both are 0 where that path does not apply.
+struct Paths {
+  Index int8 = 0, fallback = 0;
+
+  AELFAST_INLINE void count(bool took_int8, Index units) { (took_int8 ? int8 : fallback) += units; }
+};
+
 // One instruction set's kernels for one compute dtype.
 struct Kernels {
   void (*soft_embed)(int threads, Matrix hidden, Tables, Soft);
   void (*soft_embed_backward)(int threads, Matrix hidden, Tables, Soft, Matrix grad, Gradients, Matrix d_embedding);
-  void (*cross_entropy)(int threads, Matrix hidden, Projection, Matrix target, Matrix row_weight, float smoothing,
-                        Matrix loss, Matrix lse, Gradients);
+  Paths (*cross_entropy)(int threads, Matrix hidden, Projection, Matrix target, Matrix row_weight, float smoothing,
+                         Matrix loss, Matrix lse, Gradients);
   void (*topk)(int threads, Matrix hidden, Projection, Matrix log_probs, Matrix ids);
   void (*sample)(int threads, Matrix hidden, Projection, Matrix uniform, Matrix log_probs, Matrix ids);
   void (*scan)(int threads, Matrix projected, Matrix sizes, Matrix state, Matrix weight, Matrix bias, bool reverse,
@@ -110,25 +118,23 @@ struct Kernels {
   void (*scan_backward)(int threads, Scan, Matrix sizes, Matrix weight, bool reverse, Attention, Scan upstream,
                         ScanGradients);
   // With a pack, `record` has a row of floats for each row of the Trace, for what the backward pass needs.
-  void (*rollout)(int threads, Matrix first_input, Matrix state, Cell, Tables, Pack, Matrix record, Matrix noise,
-                  bool straight_through, Index end_id, Trace);
-  void (*rollout_backward)(int threads, Trace, Matrix state, Cell, Tables, Pack, Matrix record, Matrix grad,
-                           TraceGradients);
+  Paths (*rollout)(int threads, Matrix first_input, Matrix state, Cell, Tables, Pack, Matrix record, Matrix noise,
+                   bool straight_through, Index end_id, Trace);
+  Paths (*rollout_backward)(int threads, Trace, Matrix state, Cell, Tables, Pack, Matrix record, Matrix grad,
+                            TraceGradients);
   // out = input @ weight.T + bias. A flipped operand is passed as its transpose.
   void (*linear)(int threads, Matrix input, bool input_flipped, Matrix weight, bool weight_flipped, Matrix bias,
                  Matrix out);
   void (*scaled)(int threads, Matrix from, float factor, Matrix to);
   // Only where there is a bfloat16 dot product. The loss gives each row's own gradient, and ignores no row.
-  void (*packed_loss)(int threads, Matrix hidden, Projection, Coarse, Matrix target, Matrix loss, Matrix d_hidden);
-  void (*packed_topk)(int threads, Matrix hidden, Projection, Coarse, Matrix log_probs, Matrix ids);
-  void (*packed_sample)(int threads, Matrix hidden, Projection, Coarse, Matrix uniform, Matrix log_probs, Matrix ids);
+  Paths (*packed_loss)(int threads, Matrix hidden, Projection, Coarse, Matrix target, Matrix loss, Matrix d_hidden);
+  Paths (*packed_topk)(int threads, Matrix hidden, Projection, Coarse, Matrix log_probs, Matrix ids);
+  Paths (*packed_sample)(int threads, Matrix hidden, Projection, Coarse, Matrix uniform, Matrix log_probs, Matrix ids);
 };
 
 struct InstructionSet {
   Kernels widened;  // Multiplies in float32, whatever it reads.
   Kernels bf16;     // The same, unless the set has a bfloat16 dot product.
 };
-
-[[noreturn]] void out_of_memory();
 
 }  // namespace aelfast

@@ -72,7 +72,8 @@ def build(output: Path, includes: Sequence[str], folder: Path, extra: Sequence[s
     command = [*compiler, *FLAGS, *openmp, *extra, *shlex.split(os.environ.get("CXXFLAGS", ""))]
     # The sweeps do not pass through the bindings, so those are built for a short compilation.
     bindings = ["-O1", *(f"-I{path}" for path in includes), *(f"-DAELFAST_HAS_{name}" for name in sets)]
-    units = {"module": (HERE / "module.cpp", bindings), **{name: kernel_unit(name) for name in sets}}
+    units = {"module": (HERE / "module.cpp", bindings), "allocator": (HERE / "allocator.cpp", [])}
+    units |= {name: kernel_unit(name) for name in sets}
     linking = ["-shared", *(["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else [])]
     built = folder / f"_cpu{sysconfig.get_config_var('EXT_SUFFIX')}"
     make(command, units, linking, built)

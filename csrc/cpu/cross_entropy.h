@@ -17,14 +17,17 @@ namespace {
 // Calls work(take), where take(part, tile, ahead) does a tile in 8 bits if it may, and says whether it did.
 template <class E, class F>
 void with_light_tiles(const Vocabulary& vocabulary, const Matrix& x, const Matrix& weight, const Slopes& slopes,
-                      const Kept<E>& kept, const ProjectionGradients<E>& gradients, F work) {
+                      const Kept<E>& kept, const ProjectionGradients<E>& gradients, [[maybe_unused]] Paths& paths,
+                      F work) {
 #ifdef AELFAST_LIGHT_TILES
   if constexpr (E::kDType == DType::bf16)
     if (const Gradients& to = gradients.to;
         to.weight.dtype == DType::f32 && x.rows >= kGroup && x.cols >= kPanel && (to.hidden || to.weight)) {
       const LightTiles light(vocabulary, x, weight, slopes, to, gradients.accumulate);
       return work([&](Index part, const Tile& tile, Ahead& ahead) {
-        return light.take(part, tile, kept, gradients.of_hidden(), ahead);
+        const bool taken = light.take(part, tile, kept, gradients.of_hidden(), ahead);
+        __atomic_fetch_add(taken ? &paths.int8 : &paths.fallback, 1, __ATOMIC_RELAXED);
+        return taken;
       });
     }
 #endif
@@ -32,8 +35,8 @@ void with_light_tiles(const Vocabulary& vocabulary, const Matrix& x, const Matri
 }
 
 template <class E>
-void cross_entropy(int threads, Matrix hidden, Projection projection, Matrix target, Matrix row_weight, float smoothing,
-                   Matrix loss, Matrix lse, Gradients to) {
+Paths cross_entropy(int threads, Matrix hidden, Projection projection, Matrix target, Matrix row_weight,
+                    float smoothing, Matrix loss, Matrix lse, Gradients to) {
   // Ignored rows cost nothing. Their results start as zeros.
   const Buffer<Index> counted(hidden.rows);
   Index rows = 0;
@@ -50,6 +53,7 @@ void cross_entropy(int threads, Matrix hidden, Projection projection, Matrix tar
   const Kept<E> kept(keeping ? vocabulary.tiles : 0, smaller(rows, most));
   const Buffer<float> scratch(kTile * kGroup, vocabulary.parts);
 
+  Paths paths;
   for_blocks(rows, most, [&](Range block) {
     const Matrix x = hidden.slice(block.first, block.count);
     const Logits<E> logits(vocabulary, vocabulary.parts, x, projection);
@@ -118,7 +122,7 @@ void cross_entropy(int threads, Matrix hidden, Projection projection, Matrix tar
         gradients.add(part, tile, group, d, ahead);
       }
     };
-    with_light_tiles(vocabulary, x, projection.weight, slopes, kept, gradients, [&](auto take) {
+    with_light_tiles(vocabulary, x, projection.weight, slopes, kept, gradients, paths, [&](auto take) {
       parallel(threads, vocabulary.parts, [&](Index part) {
         Ahead ahead;
         gradients.start(part);
@@ -129,6 +133,7 @@ void cross_entropy(int threads, Matrix hidden, Projection projection, Matrix tar
     });
     gradients.finish();
   });
+  return paths;
 }
 
 }  // namespace

@@ -1,10 +1,9 @@
 // The module aelfast._cpu: finds the instruction sets that run here, and hands pointers to their kernels.
 #include <pybind11/pybind11.h>
 
-#include <new>
 #include <tuple>
 
-#include "api.h"
+#include "allocator.h"
 
 #ifdef __x86_64__
 #include <cpuid.h>
@@ -19,8 +18,6 @@ namespace py = pybind11;
 namespace aelfast {
 
 extern const InstructionSet portable, avx2, avx512, avx512_bf16, amx;
-
-void out_of_memory() { throw std::bad_alloc(); }
 
 namespace {
 
@@ -103,17 +100,31 @@ class Reader {
   size_t next_ = 0;
 };
 
-template <class... Arguments>
-auto method(void (*Kernels::*kernel)(Arguments...)) {
+template <class Result, class... Arguments>
+auto method(Result (*Kernels::*kernel)(Arguments...)) {
   return [kernel](const Kernels& kernels, const py::args& args) {
     if (!(kernels.*kernel)) throw py::value_error("this instruction set has no such kernel");
     Reader reader(args);
     const std::tuple<Arguments...> arguments{reader.read<Arguments>()...};
     if (!reader.done()) throw py::type_error("too many arguments");
     const py::gil_scoped_release unlocked;
-    std::apply(kernels.*kernel, arguments);
+    if constexpr (std::is_void_v<Result>) {
+      std::apply(kernels.*kernel, arguments);
+    } else {
+      const Paths paths = std::apply(kernels.*kernel, arguments);
+      return std::pair(paths.int8, paths.fallback);
+    }
   };
 }
+
+// A block that Python owns, as a buffer of bytes.
+struct Memory {
+  const Block block;
+
+  explicit Memory(Index bytes) : block(allocate(bytes)) {}
+  Memory(const Memory&) = delete;
+  ~Memory() { release(block); }
+};
 
 }  // namespace
 }  // namespace aelfast
@@ -135,6 +146,11 @@ PYBIND11_MODULE(_cpu, module) {
       .def("packed_loss", method(&Kernels::packed_loss))
       .def("packed_topk", method(&Kernels::packed_topk))
       .def("packed_sample", method(&Kernels::packed_sample));
+  py::class_<Memory>(module, "Memory", py::module_local(), py::buffer_protocol())
+      .def(py::init<Index>())
+      .def_buffer(
+          [](const Memory& memory) { return py::buffer_info((uint8_t*)memory.block.data, memory.block.bytes); });
+  module.def("empty_cache", empty_cache);
   module.attr("SETS") = usable_sets();
 #ifdef _OPENMP
   module.attr("THREADED") = true;

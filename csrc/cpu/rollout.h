@@ -59,6 +59,7 @@ struct Sweeps {
   const int threads;
   const Tables& tables;
   const Pack& pack;
+  Paths paths = {};
 #ifdef __AVX512BF16__
   Caution caution = {};
 #endif
@@ -69,7 +70,9 @@ struct Sweeps {
 #ifdef __AVX512BF16__
       if (records) {
         const Record record(records.slice(block.first, block.count), pack.weight.means.rows);
-        if ((record.in_use = embed_packed(threads, x, tables, pack, slice(soft, block), record, {}, caution))) return;
+        record.in_use = embed_packed(threads, x, tables, pack, slice(soft, block), record, {}, caution);
+        paths.count(record.in_use, block.count);
+        if (record.in_use) return;
       }
 #endif
       soft_embed<E>(threads, x, tables, slice(soft, block));
@@ -81,10 +84,13 @@ struct Sweeps {
     for_blocks(hidden.rows, block_size(records), [&](Range block) {
       const auto of = [&](const Matrix& m) { return m.slice(block.first, block.count); };
 #ifdef __AVX512BF16__
-      if (records &&
-          embed_packed_backward(threads, of(hidden), tables, pack, slice(soft, block),
-                                Record(of(records), pack.weight.means.rows), of(grad), of(d_hidden), caution))
-        return;
+      if (records) {
+        const bool done =
+            embed_packed_backward(threads, of(hidden), tables, pack, slice(soft, block),
+                                  Record(of(records), pack.weight.means.rows), of(grad), of(d_hidden), caution);
+        paths.count(done, block.count);
+        if (done) return;
+      }
 #endif
       soft_embed_backward<E>(threads, of(hidden), tables, slice(soft, block), of(grad), {of(d_hidden), {}, {}}, {});
     });
@@ -94,8 +100,8 @@ struct Sweeps {
 };
 
 template <class E>
-void rollout(int threads, Matrix first_input, Matrix state, Cell cell, Tables tables, Pack pack, Matrix record,
-             Matrix noise, bool straight_through, Index end_id, Trace trace) {
+Paths rollout(int threads, Matrix first_input, Matrix state, Cell cell, Tables tables, Pack pack, Matrix record,
+              Matrix noise, bool straight_through, Index end_id, Trace trace) {
   const Index batch = state.rows, width = state.cols;
   const Panels<E> weight_ih(threads, cell.weight_ih, Sum::across), weight_hh(threads, cell.weight_hh, Sum::across);
   const Floats states(batch, width), projections(kGroup, 3 * width, threads), recurrents(kGroup, 3 * width, threads);
@@ -130,11 +136,12 @@ void rollout(int threads, Matrix first_input, Matrix state, Cell cell, Tables ta
       if (top == end_id) running.of(trace.lengths).at<Index>(row) = step + 1;
     }
   }
+  return sweeps.paths;
 }
 
 template <class E>
-void rollout_backward(int threads, Trace trace, Matrix state, Cell cell, Tables tables, Pack pack, Matrix record,
-                      Matrix grad, TraceGradients to) {
+Paths rollout_backward(int threads, Trace trace, Matrix state, Cell cell, Tables tables, Pack pack, Matrix record,
+                       Matrix grad, TraceGradients to) {
   const Index batch = state.rows, width = state.cols;
   const Panels<E> weight_ih(threads, cell.weight_ih, Sum::down), weight_hh(threads, cell.weight_hh, Sum::down);
   // What each row's later steps have sent back to its state and to its input.
@@ -173,6 +180,7 @@ void rollout_backward(int threads, Trace trace, Matrix state, Cell cell, Tables 
     copy(Row(d_states(), row), Row(to.state, row));
     copy(Row(d_inputs(), row), Row(to.first_input, row));
   }
+  return sweeps.paths;
 }
 
 }  // namespace

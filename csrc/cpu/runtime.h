@@ -1,8 +1,7 @@
 // Scratch memory and threads. All memory is taken before a parallel region, where it is safe to throw.
 #pragma once
 
-#include <stdlib.h>
-
+#include "allocator.h"
 #include "simd.h"
 
 #ifdef __linux__
@@ -12,14 +11,13 @@
 namespace aelfast {
 namespace {
 
-// Faulting in a table-sized buffer 4 KB at a time would cost as much as a sweep.
-inline void prefer_huge_pages(void* data, Index bytes) {
+// Faulting in a table-sized result 4 KB at a time would cost as much as a sweep.
+inline void prefer_huge_pages([[maybe_unused]] const Matrix& m) {
 #ifdef MADV_HUGEPAGE
-  if (bytes >= 8 << 20) madvise((void*)round_up((Index)data, 4096), (bytes - 4096) / 4096 * 4096, MADV_HUGEPAGE);
+  const Index bytes = m.rows * m.stride * size_of(m.dtype);
+  if (bytes >= 8 << 20) madvise((void*)round_up((Index)m.data, 4096), (bytes - 4096) / 4096 * 4096, MADV_HUGEPAGE);
 #endif
 }
-
-inline void prefer_huge_pages(const Matrix& m) { prefer_huge_pages(m.data, m.rows * m.stride * size_of(m.dtype)); }
 
 // `count` uninitialised arrays of `size` elements. Each starts a cache line. If there are few enough for threads to own
 // one each, they lie well apart: a core prefetches past the end of its own, and would take lines from its neighbour.
@@ -27,19 +25,16 @@ template <class T>
 class Buffer {
  public:
   explicit Buffer(Index size, Index count = 1)
-      : step_(round_up(size * sizeof(T), 64) + (count > 1 && count <= 256 ? 4096 : 0)) {
-    block_ = malloc(step_ * count + 64);
-    if (!block_) out_of_memory();
-    prefer_huge_pages(block_, step_ * count);
-  }
+      : step_(round_up(size * sizeof(T), 64) + (count > 1 && count <= 256 ? 4096 : 0)),
+        block_(allocate(step_ * count)) {}
   Buffer(const Buffer&) = delete;
-  ~Buffer() { free(block_); }
+  ~Buffer() { release(block_); }
 
-  T* operator()(Index which = 0) const { return (T*)(round_up((Index)block_, 64) + which * step_); }
+  T* operator()(Index which = 0) const { return (T*)((char*)block_.data + which * step_); }
 
  private:
   Index step_;
-  void* block_;
+  Block block_;
 };
 
 // Room for a row of `cols` floats and a spare vector. An odd number of vectors spreads rows over the cache's sets.

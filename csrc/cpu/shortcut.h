@@ -146,14 +146,15 @@ inline bool embed_packed_backward(int threads, const Matrix& hidden, const Table
 }
 
 // The loss's gradient is the expected row of the weight, less the target's. `d_hidden` is float32.
-inline void packed_loss(int threads, Matrix hidden, Projection projection, Coarse weight, Matrix target, Matrix loss,
-                        Matrix d_hidden) {
+inline Paths packed_loss(int threads, Matrix hidden, Projection projection, Coarse weight, Matrix target, Matrix loss,
+                         Matrix d_hidden) {
   const Tables tables = {projection, projection.weight};
   const Index floats = 2 * weight.means.rows + hidden.cols + 1;
   const Buffer<float> space(kTailBlock * floats), lse(kTailBlock);
   const Buffer<Index> top(kTailBlock);
   const Floats expected(kTailBlock, hidden.cols);
   Caution caution;
+  Paths paths;
   for_blocks(hidden.rows, kTailBlock, [&](Range block) {
     const Matrix x = hidden.slice(block.first, block.count), wanted = target.slice(block.first, block.count);
     const Soft soft = {expected(),
@@ -161,8 +162,9 @@ inline void packed_loss(int threads, Matrix hidden, Projection projection, Coars
                        {(char*)top(), DType::eight_bytes, block.count, 1, 1},
                        {(char*)lse(), DType::f32, block.count, 1, 1}};
     const Record record({(char*)space(), DType::f32, block.count, floats, floats}, weight.means.rows);
-    if (!embed_packed(threads, x, tables, {weight, weight}, soft, record, wanted, caution))
-      soft_embed<BF16>(threads, x, tables, soft);
+    const bool done = embed_packed(threads, x, tables, {weight, weight}, soft, record, wanted, caution);
+    paths.count(done, block.count);
+    if (!done) soft_embed<BF16>(threads, x, tables, soft);
     for (Index row = 0; row < block.count; ++row) {
       const Index word = wanted.at<Index>(row);
       const Row gradient(soft.offset, row), first(projection.weight, top()[row]), own(projection.weight, word);
@@ -170,6 +172,7 @@ inline void packed_loss(int threads, Matrix hidden, Projection projection, Coars
       loss.at<float>(block.first + row) = lse()[row] - (dot(Row(x, row), own) + bias_of(projection, word));
     }
   });
+  return paths;
 }
 
 }  // namespace

@@ -13,7 +13,7 @@ constexpr float kTotalBudget = 0.003f;
 
 // Calls fast(block, totals), which leaves NaN in the totals of rows that it could not do, and then slow(those rows).
 template <class F, class G>
-void fast_or_slow(Index rows, F fast, G slow) {
+Paths fast_or_slow(Index rows, F fast, G slow) {
   const Buffer<Index> left(rows);
   Index count = 0;
   for_blocks(rows, kTailBlock, [&](Range block) {
@@ -23,11 +23,12 @@ void fast_or_slow(Index rows, F fast, G slow) {
       if (totals[row] != totals[row]) left()[count++] = block.first + row;
   });
   if (count) slow([&](const Matrix& m) { return m.pick(left(), count); });
+  return {rows - count, count};
 }
 
 // For k up to kHead.
-inline void packed_topk(int threads, Matrix hidden, Projection projection, Coarse weight, Matrix log_probs,
-                        Matrix ids) {
+inline Paths packed_topk(int threads, Matrix hidden, Projection projection, Coarse weight, Matrix log_probs,
+                         Matrix ids) {
   const Index k = ids.cols;
   const auto fast = [&](Range block, float* totals) {
     const auto of = [&](const Matrix& m) { return m.slice(block.first, block.count); };
@@ -54,13 +55,13 @@ inline void packed_topk(int threads, Matrix hidden, Projection projection, Coars
       all.write(values, words, row, 0, __builtin_log1pf(totals[row]));
     }
   };
-  fast_or_slow(hidden.rows, fast,
-               [&](auto of) { topk<BF16>(threads, of(hidden), projection, of(log_probs), of(ids)); });
+  return fast_or_slow(hidden.rows, fast,
+                      [&](auto of) { topk<BF16>(threads, of(hidden), projection, of(log_probs), of(ids)); });
 }
 
 // The survey's masses choose between the head and the tail's tiles. The word is then drawn from exact logits.
-inline void packed_sample(int threads, Matrix hidden, Projection projection, Coarse weight, Matrix uniform,
-                          Matrix log_probs, Matrix ids) {
+inline Paths packed_sample(int threads, Matrix hidden, Projection projection, Coarse weight, Matrix uniform,
+                           Matrix log_probs, Matrix ids) {
   const auto fast = [&](Range block, float* totals) {
     const auto of = [&](const Matrix& m) { return m.slice(block.first, block.count); };
     const Matrix values = of(log_probs), words = of(ids);
@@ -98,8 +99,9 @@ inline void packed_sample(int threads, Matrix hidden, Projection projection, Coa
     });
     for (Index row = 0; row < block.count; ++row) values.at<float>(row) -= __builtin_log1pf(totals[row]);
   };
-  fast_or_slow(hidden.rows, fast,
-               [&](auto of) { sample<BF16>(threads, of(hidden), projection, of(uniform), of(log_probs), of(ids)); });
+  return fast_or_slow(hidden.rows, fast, [&](auto of) {
+    sample<BF16>(threads, of(hidden), projection, of(uniform), of(log_probs), of(ids));
+  });
 }
 
 }  // namespace

@@ -74,13 +74,13 @@ class Server:
             requests.writelines([struct.pack("<q", len(memory)), memory])
         requests.write(leaves)
         requests.flush()
-        if not (result := replies.read(8)):
+        if not (result := replies.read(16)):
             self.stop()
             raise Crash("the server ended without a reply")
         for memory in memories:
             replies.readinto(memory)
         self.calls += 1
-        return struct.unpack("<q", result)[0]
+        return struct.unpack("<2q", result)
 
     def stop(self):
         """Raises Crash if the server had a fault, a leak included."""

@@ -2,22 +2,19 @@
 // Python. remote.py is the other end. Everything on the wire is 8 bytes wide, but for the blocks:
 //
 //   request: kernel, bf16, blocks, leaves; each block's size and bytes; each leaf
-//   reply:   the kernel's result; each block's bytes
+//   reply:   the kernel's Paths; each block's bytes
 #include <stdio.h>
 #include <stdlib.h>
 
-#include <new>
 #include <tuple>
 #include <type_traits>
 #include <vector>
 
-#include "api.h"
+#include "allocator.h"
 
 namespace aelfast {
 
 extern const InstructionSet AELFAST_SET;
-
-void out_of_memory() { throw std::bad_alloc(); }
 
 namespace {
 
@@ -67,18 +64,18 @@ T read(Call& call, Leaves... leaves) {
 }
 
 template <class Result, class... Arguments>
-Index run(Result (*kernel)(Arguments...), Call& call) {
+Paths run(Result (*kernel)(Arguments...), Call& call) {
   const std::tuple<Arguments...> arguments{read<Arguments>(call)...};
   require(call.next == call.leaves.size(), "too many arguments");
   if constexpr (std::is_void_v<Result>)
-    return std::apply(kernel, arguments), 0;
+    return std::apply(kernel, arguments), Paths{};
   else
     return std::apply(kernel, arguments);
 }
 
 // AELFAST_KERNELS is KERNEL(name) for each member of Kernels.
 #define KERNEL(name) [](const Kernels& kernels, Call& call) { return run(kernels.name, call); },
-Index (*const kRunners[])(const Kernels&, Call&) = {AELFAST_KERNELS};
+Paths (*const kRunners[])(const Kernels&, Call&) = {AELFAST_KERNELS};
 
 bool serve() {
   struct {
@@ -89,18 +86,27 @@ bool serve() {
   std::vector<Index> sizes(header.blocks);
   for (Index i = 0; i < header.blocks; ++i) {
     receive(&sizes[i], sizeof(Index));
-    // Aligned as torch's are, and not a byte longer than the tensor.
-    require(posix_memalign((void**)&call.blocks[i], 64, sizes[i]) == 0, "out of memory");
+    call.blocks[i] = (char*)allocate(sizes[i]).data;
     receive(call.blocks[i], sizes[i]);
   }
   receive(call.leaves.data(), header.leaves * sizeof(Leaf));
-  const Index result = kRunners[header.kernel](header.bf16 ? AELFAST_SET.bf16 : AELFAST_SET.widened, call);
+  const Paths result = kRunners[header.kernel](header.bf16 ? AELFAST_SET.bf16 : AELFAST_SET.widened, call);
   fwrite(&result, sizeof result, 1, stdout);
   for (Index i = 0; i < header.blocks; ++i) fwrite(call.blocks[i], 1, sizes[i], stdout), free(call.blocks[i]);
   return fflush(stdout) == 0;
 }
 
 }  // namespace
+
+// Never reused, and not a byte longer than was asked for, so that the sanitiser sees every stray access.
+Block allocate(Index bytes) {
+  void* data;
+  require(posix_memalign(&data, 64, bytes) == 0, "out of memory");
+  return {data, bytes};
+}
+
+void release(Block block) { free(block.data); }
+
 }  // namespace aelfast
 
 int main() {

@@ -1,6 +1,7 @@
 """Chooses the instruction set (AELFAST_ISA overrides it), and describes tensors to the C++ module."""
 
 import os
+from collections import Counter
 from importlib import import_module
 from typing import Any
 
@@ -12,9 +13,10 @@ from aelfast.kernels.interface import Tables
 # Imported after torch, so that it shares torch's OpenMP threads.
 module = import_module("aelfast._cpu")
 
-# Until it has freed one large block, glibc returns a few megabytes to the system after every call. Faulting
-# them in again costs a third of a GRU's time. Any process that frees a large tensor ends up in this state.
-torch.empty(30 << 20, dtype=torch.uint8, device="cpu")
+# By kernel, the work since the import that took an 8-bit path, and that which fell back to the exact one.
+# The units are those of `Paths` in csrc/cpu/api.h.
+INT8: Counter[str] = Counter()
+FALLBACK: Counter[str] = Counter()
 
 _DTYPES = {
     torch.float32: 0,
@@ -50,7 +52,27 @@ def threads() -> int:
 
 def run(kernel: str, dtype: torch.dtype, *arguments: Any) -> None:
     """Call a kernel of csrc/cpu/api.h, with its structs written out field by field."""
-    getattr(module.SETS[instruction_set()][dtype == torch.bfloat16], kernel)(threads(), *arguments)
+    paths = getattr(module.SETS[instruction_set()][dtype == torch.bfloat16], kernel)(threads(), *arguments)
+    if paths:
+        INT8[kernel] += paths[0]
+        FALLBACK[kernel] += paths[1]
+
+
+def workspace(like: Tensor) -> Tensor:
+    """To use in place of a new, uninitialised tensor: a large one gets memory that is already paged in.
+
+    Its storage cannot be resized, so it is only for what the ops keep to themselves.
+    """
+    if like.nbytes < 1 << 18:
+        return like
+    return torch.frombuffer(module.Memory(like.nbytes), dtype=like.dtype, count=like.numel()).resize_(
+        like.shape
+    )
+
+
+def empty_cache() -> int:
+    """Return the kernels' idle memory, 64 MiB at most, to the system. Gives its size in bytes."""
+    return module.empty_cache()
 
 
 def matrix(tensor: Tensor | None) -> Matrix:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from aelfast.kernels.interface import Attention, Cell, Scan, ScanGradients, Tables, Trace, TraceGradients
-from aelfast.kernels.native.binding import Matrix, column, matrix, row, run, table_fields
+from aelfast.kernels.native.binding import Matrix, column, matrix, row, run, table_fields, workspace
 from aelfast.kernels.native.packed import coarse
 
 
@@ -27,6 +27,7 @@ def scan(
     attention: Attention | None,
 ) -> Scan:
     result = Scan.empty(projected, state, weight, None if attention is None else attention.keys)
+    result = result._replace(previous=workspace(result.previous), gates=workspace(result.gates))
     inputs = matrix(projected), matrix(sizes), matrix(state), matrix(weight), row(bias), reverse
     run("scan", state.dtype, *inputs, *_attention_fields(attention), *map(matrix, result))
     return result
@@ -45,6 +46,7 @@ def scan_backward(
     result = ScanGradients.empty(
         grad_outputs, grad_last, weight, None if attention is None else attention.keys
     )
+    result = result._replace(projected=workspace(result.projected), recurrent=workspace(result.recurrent))
     sums = result._replace(
         keys=torch.zeros_like(result.keys, dtype=torch.float32), score=result.score.zero_()
     )
