@@ -24,6 +24,7 @@ from aelfast.text.words import Word
 MAX_UTTERANCE = 20_000  # characters; a longer one is dropped without being analysed
 
 _BLOCK = 500_000  # characters analysed at once
+_EXAMPLES = 3  # pairs that the report shows
 
 
 def _blocks(source: Source, options: ReadOptions, drops: Drops) -> Iterator[tuple[list[int], list[str]]]:
@@ -46,6 +47,7 @@ def _blocks(source: Source, options: ReadOptions, drops: Drops) -> Iterator[tupl
 
 def _write(folder: Path, source: Source, options: ReadOptions, language: str) -> None:
     numbering, drops, total = Numbering(language), Drops(), 0
+    examples: list[str] = []
     with ExitStack() as stack:
         files = {
             name: stack.enter_context((folder / name).open("wb")) for name in ("values", "offsets", "lines")
@@ -53,6 +55,7 @@ def _write(folder: Path, source: Source, options: ReadOptions, language: str) ->
         bar = stack.enter_context(tqdm(desc="Tokenising", unit=" lines", delay=2, leave=False, disable=None))
         files["offsets"].write(bytes(8))
         for lines, texts in _blocks(source, options, drops):
+            examples += [text[:200] for text in texts[: 2 * _EXAMPLES - len(examples)]]
             block = numbering(texts)
             files["values"].write(block.values.tobytes())
             files["offsets"].write((block.offsets[1:] + total).tobytes())
@@ -63,7 +66,12 @@ def _write(folder: Path, source: Source, options: ReadOptions, language: str) ->
         raise no_pairs(source, drops)
     (folder / "words.json").write_text(json.dumps(list(zip(*numbering.words, strict=True))))
     contents = digest_files(folder / name for name in ("values", "offsets", "words.json"))
-    summary = {"contents": contents, "words": len(numbering.words), "drops": drops.reasons}
+    summary = {
+        "contents": contents,
+        "words": len(numbering.words),
+        "drops": drops.reasons,
+        "examples": examples,
+    }
     (folder / "summary.json").write_text(json.dumps(summary))
 
 
@@ -90,6 +98,8 @@ class Analysis:
         self.contents: str = summary["contents"]
         self.word_count: int = summary["words"]
         self.drops = Drops(summary["drops"])
+        texts = summary["examples"] if self.sides == 2 else []
+        self.examples = [texts[start : start + 2] for start in range(0, len(texts), 2)]
         values, offsets = (
             load_array(self.folder / "values", np.int32),
             load_array(self.folder / "offsets", np.int64),

@@ -1,4 +1,4 @@
-"""A folder of finished results, safe between processes and after a kill."""
+"""A folder of finished results, safe between processes, after a kill and from damage."""
 
 import gc
 import hashlib
@@ -11,11 +11,12 @@ from pathlib import Path
 
 import numpy as np
 from filelock import FileLock, Timeout
+from xxhash import xxh3_128
 
 from aelfast.errors import UserError
 from aelfast.terminal import say
 
-_MANIFEST = "sizes.json"
+_MANIFEST = "checksums.json"
 _MAPPED = 1 << 22  # bytes; each mapping holds a file open, so small arrays are read instead
 
 
@@ -52,13 +53,18 @@ def release(array: np.ndarray) -> None:
         mapping.madvise(mmap.MADV_DONTNEED)
 
 
-def _sizes(folder: Path) -> dict[str, int]:
-    return {path.name: path.stat().st_size for path in folder.iterdir() if path.name != _MANIFEST}
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxh3_128).hexdigest()  # type: ignore[arg-type]
+
+
+def _checksums(folder: Path) -> dict[str, str]:
+    return {path.name: _checksum(path) for path in sorted(folder.iterdir()) if path.name != _MANIFEST}
 
 
 def _is_whole(folder: Path) -> bool:
     try:
-        return json.loads((folder / _MANIFEST).read_bytes()) == _sizes(folder)
+        return json.loads((folder / _MANIFEST).read_bytes()) == _checksums(folder)
     except (OSError, ValueError):
         return False
 
@@ -72,7 +78,7 @@ def _build(entry: Path, write: Callable[[Path], None]) -> None:
     gc.disable()  # a million small tuples would be searched for cycles again and again
     try:
         write(partial)
-        (partial / _MANIFEST).write_text(json.dumps(_sizes(partial)))
+        (partial / _MANIFEST).write_text(json.dumps(_checksums(partial)))
         for path in partial.iterdir():
             path.chmod(0o600)
             with path.open("rb+") as file:

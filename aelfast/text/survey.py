@@ -65,6 +65,7 @@ def _select(
                 "format": source.format,
                 "kept": len(kept),
                 "dropped": dropped,
+                "examples": analysis.examples,
             }
         )
         losses[role].append(f"{source.name}: dropped {'; '.join(drops.describe(source.place))}")

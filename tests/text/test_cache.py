@@ -87,12 +87,20 @@ def test_a_file_that_grows_while_it_is_read_is_not_cached(save, monkeypatch, roo
     assert [path.suffix for path in root.iterdir() if path.is_dir()] == []
 
 
-def test_a_damaged_entry_is_rebuilt(save, root):
+@pytest.mark.parametrize(
+    "name", ["values", "offsets", "train", "words.json", "summary.json", "checksums.json"]
+)
+@pytest.mark.parametrize(
+    "damage", [lambda old: b"", lambda old: old[:-4] + b"\x01\0\0\x01"], ids=["cut", "changed"]
+)
+def test_a_damaged_entry_is_rebuilt(save, root, name, damage):
     path = save("a.tsv", "a b\tc\n")
     before = survey(path)
-    for values in root.glob("*/values"):
-        values.write_bytes(b"")
+    whole = {file: file.read_bytes() for file in root.glob(f"*/{name}")}
+    for file, content in whole.items():
+        file.write_bytes(damage(content))
     after = survey(path)
+    assert whole and all(file.read_bytes() == content for file, content in whole.items())
     assert after.lexicon.to_lists() == before.lexicon.to_lists() == [[4], [5], [6]] * 2
     assert after.store.analyses[0].utterances.to_lists() == [[0, 1], [2]]
 
@@ -113,7 +121,7 @@ def test_a_second_process_waits_for_the_first_and_does_no_work():
         assert first.stdout.readline() == "halfway\n"
         with writer() as second:
             assert "Waiting" in second.stderr.readline()
-            assert first.communicate("\n")[0] == second.communicate()[0] == "first second sizes.json\n"
+            assert first.communicate("\n")[0] == second.communicate()[0] == "checksums.json first second\n"
 
 
 def test_a_killed_writer_leaves_nothing_in_the_way():
@@ -121,4 +129,4 @@ def test_a_killed_writer_leaves_nothing_in_the_way():
         assert process.stdout.readline() == "halfway\n"
         process.send_signal(signal.SIGKILL)
     entry = cached("key", lambda folder: (folder / "anew").touch())
-    assert sorted(path.name for path in entry.iterdir()) == ["anew", "sizes.json"]
+    assert sorted(path.name for path in entry.iterdir()) == ["anew", "checksums.json"]
