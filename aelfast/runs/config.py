@@ -32,6 +32,8 @@ class TrainingConfig(Checked):
     valid_replies: Positive = 1000
     # With --from, add the data's new words to that run's vocabulary.
     grow_vocabulary: bool = True
+    # With --from, data of which fewer pairs than this would be held out is learned by heart.
+    min_held_out: Count = 2
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,10 @@ VERSIONS = range(1, FORMAT_VERSION + 1)
 # The settings that each version added, with the values that do what the versions before it did.
 ADDED: dict[int, dict[str, Any]] = {
     2: {"ael.search_count": 0.0},
-    3: {"training.grow_vocabulary": False},
+    3: {
+        "training.grow_vocabulary": False,
+        "training.min_held_out": 0,
+    },
 }
 _VERSION_2 = Path(__file__).with_name("version_2.toml")
 # Where version 1's defaults differed from version 2's.

@@ -19,12 +19,14 @@ RECIPES = Path(__file__).with_name("recipes")
 _DEFAULTS = {"when": {"zh": {"text": LANGUAGE_DEFAULTS["zh"], "model.embedding_size": 100}}}
 # What the vocabulary and the generator's shapes depend on.
 _SHAPES = (
-    *(f"text.{name}" for name in ("language", "units", "lowercase", "max_vocabulary", "min_count")),
+    *(f"text.{name}" for name in ("language", "units", "lowercase")),
     *(f"model.{name}" for name in ("architecture", "embedding_size", "hidden_size")),
     *(f"model.{name}" for name in ("syllable_size", "syllable_filters")),
 )
 DISCRIMINATOR_SHAPES = ("model.windows", "model.filters", "model.head_size")
-_INHERITED = (*_SHAPES, *DISCRIMINATOR_SHAPES, "seed", "text.min_length", "text.max_length")
+# These choose the words that are added to the vocabulary of the run given by --from.
+_WORD_LIMITS = ("text.max_vocabulary", "text.min_count")
+_INHERITED = (*_SHAPES, *_WORD_LIMITS, *DISCRIMINATOR_SHAPES, "seed", "text.min_length", "text.max_length")
 
 Settings = dict[str, Any]
 # A recipe's settings by the condition under which they apply: "" for always, a language, or "demo".
@@ -95,6 +97,7 @@ def _settings(recipe: str, overrides: Settings, demo: bool, origin: Config | Non
                     f"{key} is {settings[key]!r} here, but {inherited[key]!r} in the run given by --from"
                 )
             settings[key] = inherited[key]
+        settings |= {key: overrides.get(key, inherited[key]) for key in _WORD_LIMITS}
         if settings.get("model.vectors"):
             raise UserError("model.vectors and --from would both set the embeddings; leave one out")
     return settings
