@@ -1,47 +1,37 @@
-"""`python -m benchmarks.chart RECORD.json CHART.svg` draws a record's headline ratios."""
+"""The README's chart. Its rows are the benchmarks that `-m headline` selects."""
 
-import json
-import sys
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
-from matplotlib.figure import Figure
-
-# The start of a benchmark's name, and its label.
+# A star marks the work that is partly in 8 bits.
 HEADLINES = {
-    "test_packed_rollout_on_trained_tables": "Soft rollout, packed tables",
-    "test_rollout[64 rows": "Soft rollout",
-    "test_embedding[64 rows, V=150000": "Approximate embedding",
-    "test_loss[1024 rows, V=150000": "Vocabulary loss",
-    "test_top_10[320 rows": "Top-10",
-    "test_sample[320 rows": "Sampling",
+    "test_packed_rollout[64 rows, V=150000, H=200, D=300]": "Soft rollout, packed tables*",
+    "test_rollout[64 rows, V=150000, H=200, D=300]": "Soft rollout",
+    "test_embedding[64 rows, V=150000, H=200, D=300]": "Approximate embedding",
+    "test_loss[1024 rows, V=150000, H=200, D=300]": "Vocabulary loss*",
+    "test_top_10[320 rows, V=150000, H=200, D=300]": "Top 10",
+    "test_sample[320 rows, V=150000, H=200, D=300]": "Sampling",
     "test_gru[128 rows of 30 steps, 300 to 200]": "GRU",
-    "test_attention_decoder[32 rows": "Attention decoder",
-    "test_beam_5[64 rows": "Beam search",
-    "test_step[MLE": "Whole MLE step",
-    "test_step[gan-ael-paper": "Whole adversarial step",
-    "test_step[adver-regs": "Whole Adver-REGS step",
+    "test_beam_5[64 rows, V=150000, H=200, D=300]": "Beam search*",
+    "test_step[MLE, 128 pairs]": "Whole MLE step*",
+    "test_step[gan-ael-paper, 64 pairs]": "Whole adversarial step*",
 }
 
 
-def main(record: Path, chart: Path) -> None:
-    content = json.loads(record.read_text())
-    found = {
-        label: entry["extra_info"]
-        for start, label in HEADLINES.items()
-        for entry in content["benchmarks"]
-        if entry["name"].startswith(start)
-    }
-    figure = Figure(figsize=(7, 3.9), layout="constrained")
+def draw(rows: Mapping[str, Mapping[str, Any]], processor: str, chart: Path) -> None:
+    from matplotlib.figure import Figure  # A machine that only runs the benchmarks needs no matplotlib.
+
+    found = {label: rows[name] for name, label in HEADLINES.items()}
+    figure = Figure(figsize=(7, 3.7), layout="constrained")
     axes, first = figure.subplots(), next(iter(found.values()))
     bars = axes.barh(list(found), [info["speedup"] for info in found.values()], color="#3b6ea5")
     axes.bar_label(bars, fmt="%.1f×", padding=3)
     axes.axvline(1, color="white", linewidth=1)
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
-    hardware = content["machine_info"]["cpu"]["brand_raw"] if first["device"] == "cpu" else first["device"]
-    axes.set_xlabel(f"Times the fastest stock PyTorch ({hardware}, {first['dtype']})")
+    axes.set_xlabel(
+        f"Times the fastest stock PyTorch, at the papers' shapes (* partly in 8 bits)\n"
+        f"{processor}, {first['instruction_set']}, {first['threads']} threads, {first['dtype']}"
+    )
     figure.savefig(chart, metadata={"Date": None})
-
-
-if __name__ == "__main__":
-    main(*map(Path, sys.argv[1:]))

@@ -1,3 +1,4 @@
+# ruff: noqa: E402
 import string
 from collections.abc import Iterator
 from itertools import islice, product
@@ -7,8 +8,13 @@ from typing import Any
 import pytest
 import torch
 
+from aelfast.doctor import conditions
+
+conditions.arrange()  # Before any import can make a tensor.
+
 from aelfast import kernels
 from benchmarks import inputs, table
+from benchmarks.chart import HEADLINES
 from benchmarks.harness import Contest
 from benchmarks.inputs import Shape
 
@@ -22,6 +28,18 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption(
         "--dtype", choices=["float32", "bfloat16", "float16"], help="default: bfloat16 if the hardware has it"
     )
+    parser.addoption("--no-plain", action="store_true", help="do not time eager float32")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "headline: a row of the README's chart")
+
+
+@pytest.hookimpl(tryfirst=True)  # Before -m selects.
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    for item in items:
+        if item.name in HEADLINES:
+            item.add_marker("headline")
 
 
 @pytest.fixture
@@ -36,11 +54,14 @@ def dtype(request: pytest.FixtureRequest, device: torch.device) -> torch.dtype:
 
 
 @pytest.fixture
-def contest(benchmark: Any, device: torch.device, dtype: torch.dtype) -> Iterator[Contest]:
+def contest(
+    request: pytest.FixtureRequest, benchmark: Any, device: torch.device, dtype: torch.dtype
+) -> Iterator[Contest]:
+    conditions.grow_heap()
     torch.manual_seed(0)
     torch.compiler.reset()  # Or a compiled rival would fall back to eager after a few shapes.
-    yield Contest(benchmark, device, dtype)
-    if benchmark.extra_info:
+    yield Contest(benchmark, device, dtype, not request.config.getoption("--no-plain"))
+    if "speedup" in benchmark.extra_info:
         _RECORDS.append((benchmark.name, benchmark.extra_info))
 
 
@@ -63,10 +84,25 @@ def corpus_file(tmp_path_factory: pytest.TempPathFactory) -> Path:
     return path
 
 
+def pytest_benchmark_group_stats() -> list[Any]:
+    """No table of pytest-benchmark's own times: the races have their own clock."""
+    return []
+
+
+def pytest_benchmark_update_json(output_json: dict[str, Any]) -> None:
+    """A record is for publishing: it keeps the races' figures, and leaves out the host's name."""
+    output_json["benchmarks"] = [
+        {key: entry[key] for key in ("name", "extra_info")} for entry in output_json["benchmarks"]
+    ]
+    cpu = output_json["machine_info"]["cpu"]
+    output_json["machine_info"] = {
+        "cpu": {key: cpu.get(key) for key in ("brand_raw", "family", "model", "count")}
+    }
+    output_json["commit_info"] = {key: output_json["commit_info"].get(key) for key in ("id", "dirty")}
+
+
 def pytest_terminal_summary(terminalreporter: Any) -> None:
     if _RECORDS:
         info = _RECORDS[0][1]
-        terminalreporter.section(
-            f"{info['device']}, {info['back_end']}, {info['dtype']}, torch {info['torch']}"
-        )
+        terminalreporter.section(f"{info['device']}, {table.setting(info)}")
         terminalreporter.write_line("\n".join(table.lines(_RECORDS)))

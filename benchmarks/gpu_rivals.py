@@ -9,9 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from aelfast.doctor.timing import Work
 from benchmarks import stock
-
-Work = Callable[[], Any]
 
 GRAPHED = ", as a CUDA graph"
 MOST_GRAPHS = 4  # Each keeps its own memory.

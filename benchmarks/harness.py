@@ -1,41 +1,24 @@
-"""Times our code against its rivals in interleaved rounds, and records ratios, floors and memory."""
+"""Races our code against its rivals, and records ratios, floors and memory."""
 
 import ctypes
 import platform
 import re
-import statistics
-import time
 from collections.abc import Callable, Mapping
 from functools import cache, partial
+from importlib.metadata import version
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import torch
 
 from aelfast import kernels
+from aelfast.doctor import conditions
+from aelfast.doctor.timing import Race, Work, alone, race
 from aelfast.ops.linear import linear
 from benchmarks import gpu_rivals
 
-Work = Callable[[], Any]
-
-SECONDS_A_CONTEST = 4.0
-
-
-def seconds(work: Work, device: torch.device) -> float:
-    synchronise = torch.cuda.synchronize if device.type == "cuda" else lambda: None
-    synchronise()
-    start = time.perf_counter()
-    work()
-    synchronise()
-    return time.perf_counter() - start
-
-
-def fastest(work: Work, device: torch.device, budget: float = 0.4) -> float:
-    """The best of at least two runs. The first may compile, and does not count against the budget."""
-    times = [seconds(work, device), seconds(work, device)]
-    while sum(times[1:]) < budget and len(times) < 30:
-        times.append(seconds(work, device))
-    return min(times)
+_PR_SET_THP_DISABLE = 41  # See prctl(2).
 
 
 @cache
@@ -43,18 +26,15 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     """The better of torch's matmul and ours: on some processors torch's is far from the hardware's peak."""
     size = 8192 if device.type == "cuda" else 2048
     square = torch.randn(size, size, device=device).to(dtype)
-    return (
-        2
-        * size**3
-        / min(fastest(work, device) for work in (lambda: square @ square.T, lambda: linear(square, square)))
-    )
+    products = lambda: square @ square.T, lambda: linear(square, square)
+    return 2 * size**3 / min(alone(work, device) for work in products)
 
 
 @cache
 def bandwidth(device: torch.device) -> float:
     """Bytes read a second."""
     data = torch.randn(1 << 27, device=device)
-    return data.nbytes / fastest(data.sum, device)
+    return data.nbytes / alone(data.sum, device)
 
 
 def peak_megabytes(work: Work, device: torch.device) -> float | None:
@@ -64,17 +44,51 @@ def peak_megabytes(work: Work, device: torch.device) -> float | None:
         before = torch.cuda.memory_allocated()
         work()
         return (torch.cuda.max_memory_allocated() - before) / 1e6
-    if platform.libc_ver()[0] != "glibc":
+    if not conditions.GLIBC:
         return None
 
     def high_water() -> int:
         return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
 
-    ctypes.CDLL(None).malloc_trim(0)
+    libc = ctypes.CDLL(None)
+    libc.malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
     before = high_water()
-    work()
-    return (high_water() - before) / 1e6
+    # In huge pages, each small tensor could count as 2 MB.
+    libc.prctl(_PR_SET_THP_DISABLE, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+    try:
+        work()
+        return (high_water() - before) / 1e6
+    finally:
+        libc.prctl(_PR_SET_THP_DISABLE, *map(ctypes.c_ulong, (0, 0, 0, 0)))
+        libc.malloc_trim(0)
+
+
+def figures(result: Race, target: float, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
+    """What every record holds: a race's outcome, and what it ran on."""
+    on_cpu = device.type == "cpu"
+    return {
+        "speedup": result.speedup,
+        "spread": list(result.spread),
+        "target": target,
+        "ms": result.ours * 1e3,
+        "rival": result.rival,
+        "rival_ms": result.theirs * 1e3,
+        "rival_interleaved_ms": median(result.rival_rounds) * 1e3,
+        "alone_ms": {name: taken * 1e3 for name, taken in result.trials.items()},
+        "rounds": len(result.our_rounds),
+        "dtype": str(dtype).removeprefix("torch."),
+        "device": "cpu" if on_cpu else torch.cuda.get_device_name(device),
+        "back_end": kernels.describe(device),
+        "instruction_set": kernels.native.instruction_set() if on_cpu and kernels.HAS_NATIVE else None,
+        "threads": torch.get_num_threads(),
+        "huge_pages": conditions.has_huge_pages(),
+        "versions": {
+            "Python": platform.python_version(),
+            "torch": torch.__version__,
+            **({"Triton": version("triton")} if kernels.HAS_TRITON and not on_cpu else {}),
+        },
+    }
 
 
 class Tally:
@@ -99,14 +113,14 @@ class Tally:
 class Contest:
     """The `contest` fixture."""
 
-    def __init__(self, benchmark: Any, device: torch.device, dtype: torch.dtype) -> None:
-        self.benchmark, self.device, self.dtype = benchmark, device, dtype
+    def __init__(self, benchmark: Any, device: torch.device, dtype: torch.dtype, with_plain: bool) -> None:
+        self.benchmark, self.device, self.dtype, self.with_plain = benchmark, device, dtype, with_plain
 
     def shortlist(self, heats: Mapping[str, Work]) -> list[str]:
         """The two fastest on a short form of work that is slow in full. A GPU has time for them all."""
         if self.device.type == "cuda":
             return list(heats)
-        return sorted(heats, key=lambda name: fastest(heats[name], self.device))[:2]
+        return sorted(heats, key=lambda name: alone(heats[name], self.device))[:2]
 
     def __call__(
         self,
@@ -122,43 +136,27 @@ class Contest:
     ) -> None:
         """Record `ours` against the fastest of `rivals`, which run at the same dtype.
 
-        `plain` is eager float32. The floor comes from the `flops` and the bytes of `traffic` that any dense
-        method needs. `on_gpu` makes the rivals that only a GPU has, and lets both sides run as CUDA graphs.
+        `plain` is eager float32. `on_gpu` makes the rivals that only a GPU has, and lets both sides run as
+        CUDA graphs.
         """
         device, eager, notes = self.device, {"ours": ours, **rivals}, {}
         if device.type == "cuda" and on_gpu:
             eager |= (more := on_gpu())
-            ours, rivals, notes = gpu_rivals.enter(ours, rivals, more, partial(fastest, device=device))
-        trials = {name: fastest(work, device) for name, work in rivals.items()}
-        best = min(trials, key=lambda name: trials[name])
-        rounds = max(5, min(200, int(SECONDS_A_CONTEST / (trials[best] + fastest(ours, device)))))
-        theirs: list[float] = []
-        self.benchmark.pedantic(
-            lambda: seconds(ours, device),
-            setup=lambda: theirs.append(seconds(rivals[best], device)),
-            rounds=rounds,
-        )
-        if self.benchmark.disabled:
-            return
-        mine = self.benchmark.stats.stats.data
-        median = statistics.median(mine)
-        low, _, high = statistics.quantiles([rival / our for rival, our in zip(theirs, mine, strict=True)])
-        floor = max(flops and flops / peak_flops(device, self.dtype), traffic and traffic / bandwidth(device))
+            ours, rivals, notes = gpu_rivals.enter(ours, rivals, more, partial(alone, device=device))
+        result = race(ours, rivals, device)
+        self.record(result, gpu_target if device.type == "cuda" and gpu_target else target, flops, traffic)
         self.benchmark.extra_info.update(
-            speedup=statistics.median(theirs) / median,
-            quartiles=[low, high],
-            target=gpu_target if device.type == "cuda" and gpu_target else target,
-            ms=median * 1e3,
-            rival=best,
-            rival_ms=statistics.median(theirs) * 1e3,
-            trials_ms={name: taken * 1e3 for name, taken in trials.items()},
-            speedup_over_plain=fastest(plain, device) / median if plain else None,
-            share_of_floor=floor / median or None,
+            speedup_over_plain=alone(plain, device) / result.ours if plain and self.with_plain else None,
             megabytes=peak_megabytes(eager["ours"], device),
-            rival_megabytes=peak_megabytes(eager[best.removesuffix(gpu_rivals.GRAPHED)], device),
-            dtype=str(self.dtype).removeprefix("torch."),
-            device=torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
-            back_end=kernels.describe(device),
-            torch=torch.__version__,
+            rival_megabytes=peak_megabytes(eager[result.rival.removesuffix(gpu_rivals.GRAPHED)], device),
             **notes,
         )
+
+    def record(self, result: Race, target: float, flops: float = 0, traffic: float = 0) -> None:
+        """The floor comes from the `flops` and the bytes of `traffic` that any dense method needs."""
+        device = self.device
+        floor = max(flops and flops / peak_flops(device, self.dtype), traffic and traffic / bandwidth(device))
+        self.benchmark.extra_info.update(
+            figures(result, target, device, self.dtype), share_of_floor=floor / result.ours or None
+        )
+        self.benchmark.pedantic(lambda: None)  # pytest-benchmark saves only the tests that have called it.

@@ -3,8 +3,7 @@
     python -m benchmarks.survey survey.json [SETTING...]    # measure, and print the summary
     python -m benchmarks.survey survey.json --show
 
-A figure is the best time of eager PyTorch, whole or in chunks, over our best time. Compiling a rival for each
-of these shapes would take hours.
+The rival is eager PyTorch, whole or in chunks. Compiling one for each of these shapes would take hours.
 """
 
 import argparse
@@ -13,16 +12,19 @@ import os
 import statistics
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 import aelfast
+from aelfast.doctor import conditions
+from aelfast.doctor.timing import Work, race
 from benchmarks import stock
-from benchmarks.harness import Work, fastest
+from benchmarks.harness import figures
 from benchmarks.inputs import Shape, forward_and_backward, tables, word_ids
 from benchmarks.test_rollout import frozen_decoder, stock_rollout
 
@@ -55,18 +57,21 @@ SETTINGS = {
     "float16": (torch.float16, 2, {}),
     "float32, AVX2": (torch.float32, 2, _AVX2),
 }
-CPU, STEPS, LEAST = torch.device("cpu"), 4, 0.95
+CPU, STEPS, LEAST, SECONDS_A_RACE = torch.device("cpu"), 4, 0.95, 0.4
 
-Results = dict[str, dict[str, dict[str, list[float]]]]  # By setting, work and shape: the ratio, and our ms.
+Records = dict[str, dict[str, dict[str, Any]]]  # By work and shape.
+Results = dict[str, Records]  # By setting.
 
 
-def races(shape: Shape, dtype: torch.dtype) -> Iterator[tuple[str, Callable[..., Work], list[object]]]:
-    """Each work's name, what makes a timed call of an entrant, and the entrants, ours first."""
+def races(
+    shape: Shape, dtype: torch.dtype
+) -> Iterator[tuple[str, Callable[..., Work], object, Mapping[str, object]]]:
+    """Each work's name, what makes a timed call of an entrant, our entrant and its rivals."""
     hidden, weight, _, bias = inputs = tables(shape, CPU, dtype)
     target, small = word_ids(shape.words, shape.rows), shape.rows <= 300
 
-    def eager(rivals: stock.Rivals) -> list[Callable[..., Tensor]]:
-        return [op for name, op in rivals.items() if name in ("eager", "8192-word chunks")]
+    def eager(rivals: stock.Rivals) -> stock.Rivals:
+        return {name: op for name, op in rivals.items() if name in ("eager", "8192-word chunks")}
 
     def topk(hidden: Tensor, weight: Tensor, bias: Tensor, k: int) -> object:
         return aelfast.linear_topk(hidden, weight, k, bias)
@@ -74,51 +79,64 @@ def races(shape: Shape, dtype: torch.dtype) -> Iterator[tuple[str, Callable[...,
     def loss(hidden: Tensor, weight: Tensor, bias: Tensor, target: Tensor) -> Tensor:
         return aelfast.linear_cross_entropy(hidden, weight, target, linear_bias=bias)
 
-    embedders = [aelfast.approximate_embedding, *eager(stock.embedders(shape.words))]
+    embed, embedders = aelfast.approximate_embedding, eager(stock.embedders(shape.words))
     projection = [hidden, weight, bias]
-    yield "top 10", lambda op: partial(op, *projection, 10), [topk, *eager(stock.topks(shape.words))]
+    yield "top 10", lambda op: partial(op, *projection, 10), topk, eager(stock.topks(shape.words))
     yield (
         "sample",
         lambda op: partial(op, *projection),
-        [aelfast.linear_sample, *eager(stock.samplers(shape.words))],
+        aelfast.linear_sample,
+        eager(stock.samplers(shape.words)),
     )
-    yield "embedding, forward", lambda op: partial(op, *inputs), embedders
-    yield "embedding", lambda op: forward_and_backward(op, inputs, [hidden]), embedders
-    yield "embedding with table gradients", lambda op: forward_and_backward(op, inputs, inputs), embedders
-    losses = [loss, *eager(stock.losses(shape.rows, shape.words))]
-    yield "loss", lambda op: forward_and_backward(op, [*projection, target], projection), losses
+    yield "embedding, forward", lambda op: partial(op, *inputs), embed, embedders
+    yield "embedding", lambda op: forward_and_backward(op, inputs, [hidden]), embed, embedders
+    yield (
+        "embedding with table gradients",
+        lambda op: forward_and_backward(op, inputs, inputs),
+        embed,
+        embedders,
+    )
+    losses = eager(stock.losses(shape.rows, shape.words))
+    yield "loss", lambda op: forward_and_backward(op, [*projection, target], projection), loss, losses
 
     fed = torch.randn(STEPS, shape.rows, shape.width, dtype=dtype)
-    layers = [kind(shape.width, shape.hidden, dtype=dtype) for kind in (aelfast.nn.GRU, nn.GRU)]
+    ours, theirs = (kind(shape.width, shape.hidden, dtype=dtype) for kind in (aelfast.nn.GRU, nn.GRU))
     yield (
         "GRU",
         lambda gru: forward_and_backward(lambda x: gru(x)[0], [fed], [fed, *gru.parameters()]),
-        layers,
+        ours,
+        {"torch.nn.GRU": theirs},
     )
     if small:
         decoder, state = frozen_decoder(shape, CPU, dtype), hidden.detach().tanh()
-        rivals = [partial(stock_rollout, op, decoder) for op in embedders[1:]]
+        rivals = {name: partial(stock_rollout, op, decoder) for name, op in embedders.items()}
         roll = partial(forward_and_backward, inputs=[fed[0].detach(), state, STEPS], wanted=[state])
-        yield "rollout", roll, [decoder, *rivals]
+        yield "rollout", roll, decoder, rivals
         if dtype == torch.bfloat16:
-            yield "packed rollout", roll, [decoder.packed(), *rivals]
+            yield "packed rollout", roll, decoder.packed(), rivals
 
 
-def measure(setting: str) -> None:
-    """Prints the setting's results as JSON."""
+def measure(shapes: list[Shape], dtype: torch.dtype) -> Records:
+    """Each race is run once, whoever wins it."""
+    records: Records = {}
+    for shape in shapes:
+        for name, work, ours, rivals in races(shape, dtype):
+            result = race(
+                work(ours), {key: work(rival) for key, rival in rivals.items()}, CPU, SECONDS_A_RACE
+            )
+            records.setdefault(name, {})[str(shape)] = figures(result, LEAST, CPU, dtype)
+    return records
+
+
+def report(setting: str) -> None:
+    """Prints the setting's records as JSON."""
     dtype, threads, _ = SETTINGS[setting]
     torch.set_num_threads(threads)
     torch.manual_seed(0)
-    results: dict[str, dict[str, list[float]]] = {}
+    conditions.grow_heap()
     # Stock float16 takes minutes on the others.
-    for shape in (each for each in SHAPES if dtype != torch.float16 or each.rows * each.words < 1 << 20):
-        for name, work, entrants in races(shape, dtype):
-            for budget in (0.06, 0.8):  # The first calls pay for new pages, so a loss gets a longer look.
-                ours, *theirs = (fastest(work(entrant), CPU, budget) for entrant in entrants)
-                if min(theirs) >= LEAST * ours:
-                    break
-            results.setdefault(name, {})[str(shape)] = [round(min(theirs) / ours, 2), round(ours * 1e3, 3)]
-    print(json.dumps(results))
+    shapes = [each for each in SHAPES if dtype != torch.float16 or each.rows * each.words < 1 << 20]
+    print(json.dumps(measure(shapes, dtype)))
 
 
 def summary(results: Results) -> Iterator[str]:
@@ -127,7 +145,8 @@ def summary(results: Results) -> Iterator[str]:
     yield "|---" * (len(results) + 1) + "|"
     for work in next(iter(results.values())):
         ratios = [
-            [ratio for ratio, ms in each.get(work, {}).values() if ms >= 1] for each in results.values()
+            [info["speedup"] for info in each.get(work, {}).values() if info["ms"] >= 1]
+            for each in results.values()
         ]
         cells = [
             f"{statistics.median(some):.1f} ({min(some):.2f}–{max(some):.1f})" if some else ""
@@ -137,16 +156,17 @@ def summary(results: Results) -> Iterator[str]:
     yield ""
     for setting, works in results.items():
         for work, shapes in works.items():
-            for shape, (ratio, ms) in shapes.items():
-                if ratio < LEAST:
-                    yield f"- {ratio:.2f} at {ms:.2f} ms: {work}; {shape}; {setting}"
+            for shape, info in shapes.items():
+                if info["speedup"] < info["target"]:
+                    yield f"- {info['speedup']:.2f} at {info['ms']:.2f} ms: {work}; {shape}; {setting}"
 
 
 def main(record: Path, settings: list[str], show: bool) -> None:
+    conditions.arrange()  # The settings' processes inherit it.
     results: Results = json.loads(record.read_text()) if record.exists() else {}
     for setting in [] if show else settings or SETTINGS:
         # An instruction set is chosen as torch loads.
-        program = f"from benchmarks.survey import measure; measure({setting!r})"
+        program = f"from benchmarks.survey import report; report({setting!r})"
         environment = os.environ | SETTINGS[setting][2]
         results[setting] = json.loads(
             subprocess.check_output([sys.executable, "-c", program], env=environment)

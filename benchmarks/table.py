@@ -23,15 +23,22 @@ def _cell(value: float | None, style: str) -> str:
     return "" if value is None else format(value, style)
 
 
+def setting(info: Mapping[str, Any]) -> str:
+    """What a row ran on."""
+    versions = ", ".join(f"{name} {number}" for name, number in info["versions"].items())
+    pages = "huge pages" if info["huge_pages"] else "no huge pages"
+    return f"{info['dtype']}, {info['back_end']}, {pages}, {versions}"
+
+
 def lines(records: Iterable[tuple[str, Mapping[str, Any]]]) -> Iterator[str]:
     yield f"| {' | '.join(HEADINGS)} |"
     yield "|---" * len(HEADINGS) + "|"
     for name, info in records:
-        quartiles = info.get("quartiles")
+        spread = info.get("spread")
         cells = (
             name.removeprefix("test_").replace("_", " ").replace("[", ": ").removesuffix("]"),
             _cell(info["ms"], ".3g" if info["ms"] < 100 else ".0f"),
-            f"**{info['speedup']:.2f}**" + (" ({:.2f}–{:.2f})".format(*quartiles) if quartiles else ""),
+            f"**{info['speedup']:.2f}**" + (" ({:.2f}–{:.2f})".format(*spread) if spread else ""),
             f"{info['target']:g}" + (" missed" if info["speedup"] < info["target"] else ""),
             info["rival"],
             _cell(info.get("speedup_over_plain"), ".1f"),

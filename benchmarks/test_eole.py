@@ -1,4 +1,4 @@
-"""End to end against eole's GRU model of the same size, each through its own command. Needs --eole.
+"""End to end against eole's GRU model of the same size, both sides warm. Needs --eole.
 
 eole 0.6.4 fails on a GRU with neither attention nor input feeding. It gets the latter: 120,000 more weights.
 """
@@ -7,28 +7,38 @@ import json
 import re
 import subprocess
 import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from datetime import datetime
+from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from statistics import median
 
 import pytest
 import torch
 
 import aelfast
-from aelfast import kernels
+from aelfast.doctor.timing import Race, Work, race
 from aelfast.runs import Run
-from benchmarks.harness import fastest, peak_flops
+from benchmarks.harness import Contest
 from benchmarks.inputs import Shape
 
 SHAPE, PAIRS, QUERIES, LENGTH = Shape(64), 128, 128, 11
-WARM_STEPS, STEPS = 3, 11
-CPU = torch.device("cpu")
+# Batches differ in length, so training is timed over spans of steps. The first span warms up.
+SPAN, SPANS = 4, 3
+STEPS = SPAN * (1 + SPANS)
 
 
 def command(*words: object, folder: Path) -> str:
     done = subprocess.run(list(map(str, words)), cwd=folder, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     return done.stderr
+
+
+def spans(clock: list[float], sizes: list[float]) -> list[float]:
+    """Seconds for a unit of size in each warm span, from the clock at the end of each step and its size."""
+    ends = range(SPAN - 1, STEPS, SPAN)
+    return [(clock[last] - clock[first]) / sum(sizes[first + 1 : last + 1]) for first, last in pairwise(ends)]
 
 
 def batch_tokens(folder: Path) -> float:
@@ -39,6 +49,12 @@ def batch_tokens(folder: Path) -> float:
 @pytest.fixture(scope="module")
 def eole(request: pytest.FixtureRequest) -> str:
     return request.config.getoption("--eole") or pytest.skip("--eole names no command")
+
+
+@pytest.fixture(autouse=True)
+def _on_a_cpu_in_bfloat16(device: torch.device, dtype: torch.dtype) -> None:
+    if (device.type, dtype) != ("cpu", torch.bfloat16):
+        pytest.skip("eole is set up for a CPU with bfloat16")
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +73,7 @@ def folder(corpus_file: Path, tmp_path_factory: pytest.TempPathFactory) -> Path:
 
 
 @pytest.fixture(scope="module")
-def eole_steps(eole: str, folder: Path) -> dict[str, float]:
+def eole_steps(eole: str, folder: Path) -> dict[str, list[float]]:
     """Seconds for a batch of average length, in each of its two ways to train in bfloat16."""
     found, tokens = {}, batch_tokens(folder)
     for name, amp in (("bfloat16 weights", False), ("autocast", True)):
@@ -78,9 +94,9 @@ def eole_steps(eole: str, folder: Path) -> dict[str, float]:
         }  # fmt: skip
         (folder / "config.yaml").write_text(json.dumps(config))
         log = command(eole, "train", "-config", "config.yaml", folder=folder)
-        steps = re.findall(r"\[(\S+ \S+) INFO\] Step.*bsz: *\d+/ *(\d+)/", log)[WARM_STEPS - 1 :]
-        span = datetime.fromisoformat(steps[-1][0]) - datetime.fromisoformat(steps[0][0])
-        found[f"eole, {name}"] = span.total_seconds() / sum(int(count) for _, count in steps[1:]) * tokens
+        stamps, sizes = zip(*re.findall(r"\[(\S+ \S+) INFO\] Step.*bsz: *\d+/ *(\d+)/", log), strict=True)
+        clock = [datetime.fromisoformat(stamp).timestamp() for stamp in stamps]
+        found[f"eole, {name}"] = spans(clock, [int(size) / tokens for size in sizes])
     return found
 
 
@@ -94,7 +110,7 @@ def run(eole: str, folder: Path, corpus_file: Path) -> Path:
         "aelfast",
         *arguments,
         "--max-steps",
-        2 * STEPS,
+        STEPS,
         "--set",
         *settings,
         folder=Path.cwd(),
@@ -102,38 +118,44 @@ def run(eole: str, folder: Path, corpus_file: Path) -> Path:
     return folder / "run"
 
 
-def record(benchmark: Any, ours: float, rivals: dict[str, float], target: float, rows: float) -> None:
-    """The times come from the programs' own clocks, so `benchmark` has nothing left to time.
+def test_mle_step_against_eole(contest: Contest, run: Path, eole_steps: dict[str, list[float]]) -> None:
+    """The times are from each program's own log, and each ran alone."""
+    clock = [entry["seconds"] for entry in Run.open(run).log() if entry["split"] == "train"]
+    trials = {name: median(times) for name, times in eole_steps.items()}
+    best = min(trials, key=trials.__getitem__)
+    result = Race(best, trials, spans(clock, [1] * STEPS), eole_steps[best])
+    contest.record(result, 3, flops=6 * batch_tokens(run.parent) * SHAPE.words * SHAPE.hidden)
 
-    The floor is that of multiplying as many `rows` by the output layer.
-    """
-    benchmark.pedantic(lambda: None)
-    best = min(rivals, key=lambda name: rivals[name])
-    benchmark.extra_info.update(
-        speedup=rivals[best] / ours, target=target, ms=ours * 1e3, rival=best,
-        rival_ms=rivals[best] * 1e3, trials_ms={name: taken * 1e3 for name, taken in rivals.items()},
-        share_of_floor=2 * rows * SHAPE.words * SHAPE.hidden / peak_flops(CPU, torch.bfloat16) / ours,
-        dtype="bfloat16", device="cpu", back_end=kernels.describe("cpu"), torch=torch.__version__,
+
+@contextmanager
+def predicting(eole: str, folder: Path, dtype: str) -> Iterator[Work]:
+    """`eole predict`, with its model loaded once."""
+    words = (
+        Path(eole).with_name("python"), Path(__file__).with_name("eole_predict.py"),
+        "-model_path", "model-True", "-src", "some", "-output", f"answers-{dtype}",
+        "-beam_size", 5, "-batch_size", SHAPE.rows, "-batch_type", "sents",
+        "-compute_dtype", dtype, "-min_length", LENGTH, "-max_length", LENGTH, "-max_length_ratio", 0,
     )  # fmt: skip
+    with subprocess.Popen(
+        list(map(str, words)), cwd=folder, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as process:
 
+        def predict() -> None:
+            print(file=process.stdin, flush=True)
+            assert process.stdout.readline() == f"{QUERIES}\n"
 
-def test_mle_step_against_eole(benchmark: Any, run: Path, eole_steps: dict[str, float]) -> None:
-    clock = [entry["seconds"] for entry in Run.open(run).log() if entry["split"] == "train"][WARM_STEPS - 1 :]
-    record(benchmark, (clock[-1] - clock[0]) / (len(clock) - 1), eole_steps, 3, 3 * batch_tokens(run.parent))
+        yield predict
 
 
 @pytest.mark.usefixtures("eole_steps")
-def test_beam_5_against_eole(benchmark: Any, eole: str, folder: Path, run: Path) -> None:
+def test_beam_5_against_eole(contest: Contest, eole: str, folder: Path, run: Path) -> None:
     """Every reply has the same length on both sides, so neither model's weights change the work."""
-    rivals = {}
-    for dtype in ("bf16", "fp32"):
-        log = command(
-            eole, "predict", "-model_path", "model-True", "-src", "some", "-output", "answers",
-            "-report_time", "-beam_size", 5, "-batch_size", SHAPE.rows, "-batch_type", "sents",
-            "-compute_dtype", dtype, "-min_length", LENGTH, "-max_length", LENGTH, "-max_length_ratio", 0,
-            folder=folder,
-        )  # fmt: skip
-        rivals[f"eole, {dtype}"] = QUERIES * LENGTH / float(re.findall(r"Tokens per second: (\S+)", log)[-1])
     bot = aelfast.load(run, "cpu", min_length=LENGTH, max_length=LENGTH)
     queries = (folder / "some").read_text().splitlines()
-    record(benchmark, fastest(lambda: bot.reply(queries), CPU), rivals, 5, QUERIES * (5 * LENGTH + 1))
+    with ExitStack() as stack:
+        rivals = {
+            f"eole, {dtype}": stack.enter_context(predicting(eole, folder, dtype))
+            for dtype in ("bf16", "fp32")
+        }
+        result = race(lambda: bot.reply(queries), rivals, contest.device)
+    contest.record(result, 5, flops=2 * QUERIES * (5 * LENGTH + 1) * SHAPE.words * SHAPE.hidden)

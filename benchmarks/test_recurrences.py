@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import aelfast
+from aelfast.doctor.timing import Work
 from benchmarks import inputs, stock
-from benchmarks.harness import Contest, Work
+from benchmarks.harness import Contest
 from benchmarks.inputs import forward_and_backward
 
 STEPS = 30

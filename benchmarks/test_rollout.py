@@ -10,8 +10,9 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 import aelfast
+from aelfast.doctor.timing import Work
 from benchmarks import gpu_rivals, inputs, stock
-from benchmarks.harness import Contest, Work
+from benchmarks.harness import Contest
 from benchmarks.inputs import Shape, cases, forward_and_backward
 
 STEPS = 30
@@ -37,9 +38,9 @@ def frozen_decoder(shape: Shape, device: torch.device, dtype: torch.dtype) -> nn
     return aelfast.nn.AELDecoder(cell, projection, nn.Embedding.from_pretrained(embedding), 0.1**0.5)
 
 
-def _race(
-    contest: Contest, decoder: nn.Module, state: Tensor, packed: bool, target: float, gpu_target: float
-) -> None:
+def _race(contest: Contest, decoder: nn.Module, state: Tensor, packed: bool, target: float) -> None:
+    if packed and contest.device.type != "cpu":
+        pytest.skip("only a CPU packs its tables")
     weight, embedding = decoder.projection.weight, decoder.embedding.weight
 
     def work(function: Callable[..., Tensor], decoder: nn.Module, steps: int = STEPS) -> Work:
@@ -65,7 +66,7 @@ def _race(
         {name: work(rivals[name], decoder) for name in finalists},
         plain=work(rivals["eager"], copy.deepcopy(decoder).float()) if len(state) <= 64 else None,
         target=target,
-        gpu_target=gpu_target if target > 1 else None,
+        gpu_target=2 if target > 1 else None,
         on_gpu=on_gpu,
         flops=4 * STEPS * len(state) * (weight.numel() + embedding.numel()),
         traffic=2 * STEPS * (weight.nbytes + embedding.nbytes),
@@ -75,13 +76,13 @@ def _race(
 @cases((Shape(64), 1.6), (Shape(256), 1.15), (Shape(9, 20_011, 131, 77), 0.95))
 def test_rollout(contest: Contest, shape: Shape, target: float) -> None:
     decoder = frozen_decoder(shape, contest.device, contest.dtype)
-    _race(contest, decoder, torch.randn(shape.rows, shape.hidden), False, target, 2)
+    _race(contest, decoder, torch.randn(shape.rows, shape.hidden), False, target)
 
 
 @cases((Shape(64), 4), (Shape(256), 3), (Shape(9, 20_011, 131, 77), 0.95))
 def test_packed_rollout(contest: Contest, shape: Shape, target: float) -> None:
     decoder = frozen_decoder(shape, contest.device, contest.dtype)
-    _race(contest, decoder, torch.randn(shape.rows, shape.hidden), True, target, 3.5)
+    _race(contest, decoder, torch.randn(shape.rows, shape.hidden), True, target)
 
 
 def test_packed_rollout_on_trained_tables(contest: Contest, request: pytest.FixtureRequest) -> None:
@@ -90,4 +91,4 @@ def test_packed_rollout_on_trained_tables(contest: Contest, request: pytest.Fixt
     tensors, decoder = load_file(path), frozen_decoder(Shape(64), contest.device, contest.dtype)
     state = tensors.pop("state")[:64]
     decoder.load_state_dict(tensors)
-    _race(contest, decoder, state, True, 4, 3.5)
+    _race(contest, decoder, state, True, 4)

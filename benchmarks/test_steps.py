@@ -14,6 +14,7 @@ import pytest
 import torch
 
 from aelfast import models
+from aelfast.doctor.timing import Work, alone
 from aelfast.text.corpus import prepare
 from aelfast.text.readers import ReadOptions
 from aelfast.text.vocabulary import END
@@ -23,7 +24,7 @@ from aelfast.training.stages import build_stages
 from aelfast.training.steps import Stepper
 from aelfast.training.validation import Validation
 from benchmarks import inputs, stock, stock_models
-from benchmarks.harness import Contest, Tally, Work, fastest
+from benchmarks.harness import Contest, Tally
 from benchmarks.inputs import Shape, forward_and_backward
 from benchmarks.stock_models import Ops
 
@@ -47,7 +48,7 @@ def best_ops(contest: Contest, shape: Shape, stage: str) -> dict[str, Callable[.
         heats["sample"] = stock.samplers(shape.words), lambda op: partial(op, rows, weight, bias)
     best = {}
     for op, (rivals, heat) in heats.items():
-        name = min(rivals, key=lambda name: fastest(heat(rivals[name]), contest.device))
+        name = min(rivals, key=lambda name: alone(heat(rivals[name]), contest.device))
         contest.benchmark.extra_info[f"stock_{op}"], best[op] = name, rivals[name]
     return best
 

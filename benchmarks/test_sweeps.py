@@ -6,8 +6,9 @@ from functools import partial
 from torch import Tensor
 
 import aelfast
+from aelfast.doctor.timing import Work
 from benchmarks import gpu_rivals, stock
-from benchmarks.harness import Contest, Work
+from benchmarks.harness import Contest
 from benchmarks.inputs import Shape, cases, forward_and_backward, tables, word_ids
 
 CHINESE = {"words": 100_000, "width": 100}

@@ -66,8 +66,9 @@ def race(ours: Work, rivals: Mapping[str, Work], device: torch.device, budget: f
     best = min(trials, key=trials.__getitem__)
     fitting = int(budget / (trials[best] + alone(ours, device, budget / 10)))
     rounds = max(FEWEST_ROUNDS, min(MOST_ROUNDS, fitting))
-    # The trial of a slow rival is a single call, which is too few for a median.
-    trials[best] = median(seconds(rivals[best], device) for _ in range(rounds // 2 + 1))
+    # The trial of a slow rival is a single call, so the fastest gets a second, longer one.
+    again = median(seconds(rivals[best], device) for _ in range(rounds // 2 + 1))
+    trials[best] = min(trials[best], again)
     result = Race(best, trials, [], [])
     for _ in range(rounds):
         result.rival_rounds.append(seconds(rivals[best], device))
