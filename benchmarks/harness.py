@@ -50,6 +50,8 @@ def peak_megabytes(work: Work, device: torch.device) -> float | None:
     def high_water() -> int:
         return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
 
+    if kernels.HAS_NATIVE:
+        kernels.native.empty_cache()
     libc = ctypes.CDLL(None)
     libc.malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")

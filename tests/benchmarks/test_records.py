@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from aelfast import kernels
 from aelfast.doctor import conditions
 from benchmarks import chart, harness, publish, survey, table, test_eole
 from benchmarks.inputs import Shape
@@ -70,6 +71,15 @@ def test_freed_memory_stays_with_the_process_and_with_its_children():
     output = subprocess.check_output([sys.executable, "-c", program], cwd=publish.ROOT)
     ordinary, own, child = map(int, output.split())
     assert max(own, child) < 16 < ordinary
+
+
+@pytest.mark.skipif(not (conditions.GLIBC and kernels.HAS_NATIVE), reason="needs glibc and the C++ kernels")
+def test_scratch_that_the_kernels_kept_counts_as_our_memory():
+    def work():
+        kernels.native.binding.workspace(torch.empty(5_000_000, device="meta")).zero_()
+
+    work()
+    assert harness.peak_megabytes(work, CPU) == pytest.approx(20, abs=4)
 
 
 def test_a_row_is_published_from_the_newest_record_that_has_it(tmp_path):
