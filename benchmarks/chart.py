@@ -28,10 +28,11 @@ def draw(rows: Mapping[str, Mapping[str, Any]], processor: str, chart: Path) -> 
     bars = axes.barh(list(found), [info["speedup"] for info in found.values()], color="#3b6ea5")
     axes.bar_label(bars, fmt="%.1f×", padding=3)
     axes.axvline(1, color="white", linewidth=1)
+    axes.margins(x=0.08)
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
     axes.set_xlabel(
-        f"Times the fastest stock PyTorch, at the papers' shapes (* partly in 8 bits)\n"
+        "Times the fastest stock PyTorch (* partly in 8 bits)\n"
         f"{processor}, {first['instruction_set']}, {first['threads']} threads, {first['dtype']}"
     )
     figure.savefig(chart, metadata={"Date": None})
