@@ -109,3 +109,14 @@ try:
 finally:
     done.set()
 """)
+
+
+@needs_glibc
+def test_the_command_lines_tuning_takes_effect_without_torch():
+    run(f"""{IS_MAPPED}
+import os, sys
+from aelfast.process import tune_allocator
+assert is_mapped(12 << 20)
+tune_allocator()
+assert not is_mapped(12 << 20) and "THP_MEM_ALLOC_ENABLE" in os.environ and "torch" not in sys.modules
+""")
