@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from aelfast.errors import UserError
+from aelfast.process import tune_allocator
 from aelfast.terminal import printable
 
 COMMANDS = {
@@ -30,6 +31,8 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary)
         if argv and argv[0] == name:
+            if name in ("train", "reproduce"):
+                tune_allocator()  # before torch is imported
             module = import_module(f"aelfast.cli.{name}")
             module.add_arguments(command)
             command.set_defaults(handler=module.run)

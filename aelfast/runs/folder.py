@@ -15,10 +15,13 @@ from aelfast.runs.config import Config, StageName
 from aelfast.runs.files import read_tensors
 from aelfast.runs.migration import FORMAT_VERSION, VERSIONS, upgrade
 from aelfast.text.codec import Codec
+from aelfast.text.vocabulary import FILE as VOCABULARY
 
 MANIFEST = "run.json"
 WEIGHTS = "model.safetensors"
 LOG = "log.jsonl"
+# The subfolder in which a run that is to replace this one begins.
+REPLACEMENT = ".replacement"
 
 
 @dataclass(frozen=True)
@@ -60,7 +63,7 @@ class Run:
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> "Run":
         folder = Path(path)
-        file = folder / MANIFEST
+        file = locate(folder, MANIFEST)
         if not file.is_file():
             reason = f"it has no {MANIFEST}" if folder.exists() else "it does not exist"
             raise UserError(f"{folder} is not a run folder: {reason}")
@@ -85,11 +88,11 @@ class Run:
         return self.manifest.summary
 
     def codec(self) -> Codec:
-        return Codec.load(self.path, self.config.text)
+        return Codec.load(locate(self.path, VOCABULARY).parent, self.config.text)
 
     def weights(self) -> dict[str, Tensor]:
         """The best weights by validation, as a state dict for `aelfast.models.build`'s networks."""
-        file = self.path / WEIGHTS
+        file = locate(self.path, WEIGHTS)
         if not file.is_file():
             reason = "it is missing" if self.summary().finished else "no validation has ended yet"
             raise UserError(f"{self.path} has no {WEIGHTS}: {reason}")
@@ -97,8 +100,14 @@ class Run:
 
     def log(self) -> list[dict[str, Any]]:
         """The records of log.jsonl: `stage`, `step`, `split` ("train" or "valid"), and numbers."""
-        file = self.path / LOG
+        file = locate(self.path, LOG)
         return parse_log(file.read_bytes()) if file.is_file() else []
+
+
+def locate(folder: Path, name: str) -> Path:
+    """A run's file. A replacement that has weights is the run, even if a kill has cut its move short."""
+    new = folder / REPLACEMENT
+    return new / name if (new / WEIGHTS).exists() and (new / name).exists() else folder / name
 
 
 def parse_log(content: bytes) -> list[dict[str, Any]]:

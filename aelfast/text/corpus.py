@@ -30,16 +30,19 @@ def prepare(
     options: ReadOptions,
     seed: int,
     codec: Codec | None = None,
+    grow: bool = False,
 ) -> Corpus:
     """Read, tokenise and index the files, or find that work in the cache.
 
     Without `valid`, `seed` picks the pairs to hold out. Without `codec`, one is built from `data` and `text`.
+    With `grow`, the units that such a one would have are added to `codec`'s.
     """
-    survey = Survey(data, valid, text, config, options, seed, codec.vocabulary if codec else None)
+    survey = Survey(data, valid, text, config, options, seed, codec.vocabulary if codec else None, grow)
     if not survey.report.valid_pairs:
         raise UserError(
             "the data has only one distinct pair, so none can be held out; add pairs, or pass --valid"
         )
-    codec = codec or Codec(survey.vocabulary)
+    if grow or not codec:
+        codec = Codec(survey.vocabulary)
     train, held_out, sentences = (PairSet(survey, role, codec) for role in ("train", "valid", "text"))
     return Corpus(train, held_out, sentences or None, codec, survey.report, survey.fingerprint)

@@ -108,7 +108,13 @@ def language_warnings(words: list[Word], counts: np.ndarray, language: str) -> l
 
 
 def _write(
-    folder: Path, store: Store, roles: list[str], config: TextConfig, seed: int, given: Vocabulary | None
+    folder: Path,
+    store: Store,
+    roles: list[str],
+    config: TextConfig,
+    seed: int,
+    given: Vocabulary | None,
+    grow: bool,
 ) -> None:
     rows, files = _select(store, roles, config)
     longest, held_out, kept = min(config.max_length, MAX_UTTERANCE), "valid" not in roles, len(rows["train"])
@@ -120,6 +126,8 @@ def _write(
         rows["valid"], rows["train"], keys = rows["train"][chosen], rows["train"][remaining], keys[remaining]
     counts, valid_counts = store.count(rows["train"], 2), store.count(rows["valid"], 2)
     vocabulary = given or _learn(store, rows, counts, config)
+    if given and grow:
+        vocabulary = given.extended(_learn(store, rows, counts, config).units)
     lexicon = Ragged.from_lists([vocabulary.encode(word) for word in store.words])
     unknown = np.logical_or.reduceat(lexicon.values == UNK, lexicon.offsets[:-1])
     lengths = np.concatenate([analysis.utterances.lengths.astype(np.int32) for analysis in store.analyses])
@@ -159,6 +167,7 @@ class Survey:
         options: ReadOptions,
         seed: int,
         vocabulary: Vocabulary | None = None,
+        grow: bool = False,
     ) -> None:
         sources = [("train", source) for source in find_sources(data, options, config.language)]
         if not sources:
@@ -168,9 +177,9 @@ class Survey:
         roles = [role for role, _ in sources]
         self.store = Store([Analysis(source, options, config.language) for _, source in sources])
         inputs = [(analysis.folder.name, analysis.source.name) for analysis in self.store.analyses]
-        given = vocabulary and (vocabulary.to_json(), astuple(vocabulary.config))
+        given = vocabulary and (vocabulary.to_json(), astuple(vocabulary.config), grow)
         key = digest(inputs, roles, astuple(config), seed, given, digest_code("*.py"))
-        folder = cached(key, lambda folder: _write(folder, self.store, roles, config, seed, vocabulary))
+        folder = cached(key, lambda folder: _write(folder, self.store, roles, config, seed, vocabulary, grow))
         summary = json.loads((folder / "summary.json").read_bytes())
         self.fingerprint: str = summary["fingerprint"]
         self.report = Report(**summary["report"])
@@ -178,4 +187,4 @@ class Survey:
         self.lexicon = Ragged(
             load_array(folder / "values", np.int32), load_array(folder / "offsets", np.int64)
         )
-        self.vocabulary = vocabulary or Vocabulary.load(folder, config)
+        self.vocabulary = vocabulary if vocabulary and not grow else Vocabulary.load(folder, config)

@@ -55,6 +55,15 @@ class Vocabulary:
         parts = [Unit(part, SPELLED) for part in syllables(text)]
         return [self._find(Unit("", word.glue)), *(id_ for part in parts for id_ in self._syllable(part))]
 
+    def extended(self, units: Iterable[Unit]) -> "Vocabulary":
+        """This vocabulary, and after it those of `units` that it lacks. Every id keeps its meaning."""
+        added = [unit for unit in units if unit not in self._ids]
+        return Vocabulary(self.units + added, self.common_words, self.config)
+
+    def closest(self, unit: Unit) -> int:
+        """The id of `unit`, or of the same word in another spacing, or else `UNK`."""
+        return self._ids.get(unit, UNK) if unit.mark == SPELLED else self._find(unit)
+
     def _find(self, unit: Unit) -> int:
         """A word spaced in a way too rare to have its own unit takes its usual spacing."""
         return self._ids.get(unit) or self._commonest.get(unit.text, UNK)

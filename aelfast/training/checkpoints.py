@@ -1,6 +1,7 @@
 """Everything needed to go on from a step, in one safetensors file."""
 
 import json
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -8,7 +9,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from aelfast.errors import UserError
-from aelfast.runs.files import read_tensors, write_tensors
+from aelfast.runs.files import PARTIAL, read_tensors, write_tensors
 from aelfast.terminal import say
 
 Scores = dict[str, float]
@@ -47,14 +48,21 @@ class Checkpoint(NamedTuple):
 
 
 class Checkpoints:
-    """A folder of numbered checkpoints, of which the newest two are kept."""
+    """The numbered checkpoints of the run folder `run`, of which the newest two are kept."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, run: Path) -> None:
+        self.folder = run / "checkpoints"
 
     def files(self) -> list[Path]:
-        """Oldest first."""
-        return sorted(self.folder.glob("[0-9]" * 8 + ".safetensors"))
+        """Oldest first. The leading zero spares a file that a user has named by its date."""
+        return sorted(self.folder.glob("0" + "[0-9]" * 7 + ".safetensors"))
+
+    def clear(self) -> None:
+        """Remove what a trainer wrote, and the folder unless it holds anything else."""
+        for file in (*self.files(), self.folder / PARTIAL):
+            file.unlink(missing_ok=True)
+        with suppress(OSError):
+            self.folder.rmdir()
 
     def save(self, checkpoint: Checkpoint) -> None:
         self.folder.mkdir(exist_ok=True)

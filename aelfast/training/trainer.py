@@ -1,18 +1,23 @@
 """From a command line's worth of choices to a finished run."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from aelfast import models
+from aelfast.bot import MANY_UNKNOWN
 from aelfast.errors import UserError
 from aelfast.runs import FORMAT_VERSION, Run, Summary
 from aelfast.runs.folder import Manifest
 from aelfast.text.corpus import Corpus, prepare
 from aelfast.text.readers import ReadOptions
+from aelfast.training import resumption
 from aelfast.training.checkpoints import Checkpoint, Progress
 from aelfast.training.cluster import Cluster
 from aelfast.training.interrupts import Interrupts
@@ -25,6 +30,7 @@ from aelfast.training.validation import Validation
 
 # With fewer training pairs than this, the model that generalises best says next to nothing.
 FEW_PAIRS = 5000
+_TEXT_STAGES = ("mimic", "lm_pretraining")
 
 
 @dataclass(frozen=True)
@@ -62,25 +68,28 @@ class Trainer:
     def __init__(self, job: Job) -> None:
         self.job = job
         self.origin = origin = Origin(job.origin) if job.origin else None
-        settings = ({"training.by_heart": False} if job.valid else {}) | job.settings
-        context: dict[str, Any] = {"demo": list(job.data) == ["demo"], "origin": origin and origin.run.config}
-        machine = resolve_machine(job.recipe, settings, **context)
-        self.cluster = Cluster(machine)
+        self.settings = ({"training.by_heart": False} if job.valid else {}) | job.settings
+        self.context: dict[str, Any] = {
+            "demo": list(job.data) == ["demo"],
+            "origin": origin.run.config if origin else None,
+        }
+        self.machine = resolve_machine(job.recipe, self.settings, **self.context)
+        self.cluster = Cluster(self.machine)
         self.output = Output(job.out, self.cluster.say)
-        self.version = FORMAT_VERSION if job.overwrite else self.cluster.on_main(self.output.version)
-        config = resolve(job.recipe, settings, version=self.version, **context)
-        self.config = config = replace(config, machine=machine)
-        self.inherited = origin.ended(config) if origin else {}
-        self.inherited.pop(config.stages[-1], None)
-        self.split_seed = origin.run.summary().split_seed if origin else config.seed
-        self._check_inputs()
 
     def run(self) -> Run | None:
-        job, config, cluster, output = self.job, self.config, self.cluster, self.output
-        cluster.on_main(lambda: output.check(config, job.overwrite))
-        corpus = self._prepare()
-        networks = self._build(corpus)
-        found = cluster.on_main(lambda: output.claim(self._manifest(corpus), corpus.codec, job.overwrite))
+        job, cluster, output = self.job, self.cluster, self.output
+        old = cluster.on_main(lambda: resumption.stored_run(job.out, job.overwrite))
+        version = resumption.defaults_version(old, job.overwrite)
+        corpus, manifest = self._plan(version, old)
+        # With --overwrite, an earlier version's defaults serve only to resume that version's run.
+        if old and job.overwrite and version != FORMAT_VERSION and resumption.differences(old, manifest):
+            corpus, manifest = self._plan(FORMAT_VERSION, old)
+        config = self.config
+        self._report(corpus)
+        with _at_own_pace(cluster):
+            networks = self._build(corpus)
+        found = cluster.on_main(lambda: output.claim(manifest, corpus.codec, job.overwrite))
         if isinstance(found, Run):
             cluster.say(
                 f"{job.out} has already finished, so nothing was trained; --overwrite trains it again"
@@ -108,9 +117,36 @@ class Trainer:
             run = cluster.on_main(lambda: output.finish(networks.state_dict(), progress))
         return run if cluster.is_main else None
 
+    def _plan(self, version: int, old: Run | None) -> tuple[Corpus, Manifest]:
+        """Read the command with the defaults of the format `version`, and prepare its data."""
+        job, origin = self.job, self.origin
+        config = resolve(job.recipe, self.settings, version=version, **self.context)
+        self.config = config = replace(config, machine=self.machine)
+        self.inherited = origin.ended(config) if origin else {}
+        self.inherited.pop(config.stages[-1], None)
+        self._check_inputs()
+        if old and not job.overwrite:
+            resumption.refuse(old, resumption.config_differences(old, config))
+        split_seed = origin.run.summary().split_seed if origin else config.seed
+        with _at_own_pace(self.cluster):
+            corpus = self._prepare(split_seed)
+        if self._added_units(corpus):
+            # Every stage that reads dialogue has new words to learn.
+            self.inherited = {name: said for name, said in self.inherited.items() if name in _TEXT_STAGES}
+            self._check_inputs()
+        summary = Summary(
+            vocabulary_size=len(corpus.codec),
+            unknown_rate=corpus.report.unknown_rate,
+            data=corpus.fingerprint,
+            origin=origin.fingerprint if origin else "",
+            split_seed=split_seed,
+            began_under=version,
+        )
+        return corpus, Manifest(summary=summary, config=config)
+
     def _check_inputs(self) -> None:
         job, config = self.job, self.config
-        readers: list[str] = [name for name in config.stages if name in ("mimic", "lm_pretraining")]
+        readers: list[str] = [name for name in config.stages if name in _TEXT_STAGES]
         readers += ["mle"] if config.mle.lm_weight and "mle" in config.stages else []
         needing = [name for name in readers if name not in self.inherited]
         if needing and not job.text:
@@ -123,41 +159,50 @@ class Trainer:
         if config.training.by_heart and job.valid:
             raise UserError("training.by_heart validates on the training pairs, so it takes no --valid")
 
-    def _prepare(self) -> Corpus:
-        job, config, cluster = self.job, self.config, self.cluster
-        valid = job.data if config.training.by_heart else job.valid
-        codec = self.origin.codec if self.origin else None
-        # The first process on each machine fills the cache for the others.
-        with cluster.accelerator.local_main_process_first():
-            corpus = prepare(job.data, valid, job.text, config.text, job.options, self.split_seed, codec)
-        for line in corpus.report.lines():
-            cluster.say(line)
-        if config.training.by_heart:
-            cluster.say(
-                "learning by heart: validation is on the training pairs, so its scores measure recall only"
+    def _prepare(self, split_seed: int) -> Corpus:
+        job, config, origin = self.job, self.config, self.origin
+        # No other stage would teach the generator a new word.
+        grow = config.training.grow_vocabulary and "mle" in config.stages
+
+        def read(valid: Sequence[str]) -> Corpus:
+            codec = origin.codec if origin else None
+            return prepare(job.data, valid, job.text, config.text, job.options, split_seed, codec, grow)
+
+        corpus = read(job.data if config.training.by_heart else job.valid)
+        too_few = corpus.report.held_out and len(corpus.valid) < config.training.min_held_out
+        return read(job.data) if too_few and self._has_other_data(corpus) else corpus
+
+    def _has_other_data(self, corpus: Corpus) -> bool:
+        """Whether there is a run to start from, and its data or split differed from `corpus`."""
+        return self.origin is not None and corpus.fingerprint != self.origin.run.summary().data
+
+    def _added_units(self, corpus: Corpus) -> int:
+        return len(corpus.codec) - len(self.origin.codec) if self.origin else 0
+
+    def _report(self, corpus: Corpus) -> None:
+        job, report, say = self.job, corpus.report, self.cluster.say
+        for line in report.lines():
+            say(line)
+        if added := self._added_units(corpus):
+            say(f"{added:,} of the vocabulary's units are new, and were added to those of {job.origin}")
+        if report.valid_unknown_rate > MANY_UNKNOWN:
+            say(
+                f"{report.valid_unknown_rate:.0%} of the validation words are not in the vocabulary. They "
+                "all count as one word, so the perplexity says nothing of how well they are learned"
             )
-        elif self.origin and not job.valid and corpus.fingerprint != self.origin.run.summary().data:
-            cluster.say(
+        if not report.held_out and not job.valid:
+            say("learning by heart: validation is on the training pairs, so its scores measure recall only")
+        elif report.held_out and self._has_other_data(corpus):
+            say(
                 f"{job.origin} had other data or another split. If it was trained on the pairs held out "
-                "here, validation will flatter the model; --valid gives pairs that it has not seen"
+                "here, validation will flatter the model; --valid gives pairs that it has not seen. "
+                "To learn these replies by heart, add --set training.by_heart=true"
             )
         elif len(corpus.train) < FEW_PAIRS and not self.origin:
-            cluster.say(
+            say(
                 f"{len(corpus.train):,} pairs are too few to learn a language from; "
                 "to learn these replies by heart, add --set training.by_heart=true"
             )
-        return corpus
-
-    def _manifest(self, corpus: Corpus) -> Manifest:
-        summary = Summary(
-            vocabulary_size=len(corpus.codec),
-            unknown_rate=float(corpus.report.as_dict()["unknown_rate"]),
-            data=corpus.fingerprint,
-            origin=self.origin.fingerprint if self.origin else "",
-            split_seed=self.split_seed,
-            began_under=self.version,
-        )
-        return Manifest(summary=summary, config=self.config)
 
     def _build(self, corpus: Corpus) -> models.Networks:
         """The first weights, which are ready before the run folder is made, in case they fail."""
@@ -166,7 +211,7 @@ class Trainer:
         counts = sum(pairs.reply_counts() for pairs in (corpus.train, corpus.text) if pairs is not None)
         networks.initialise(torch.as_tensor(counts), corpus.codec)
         if self.origin:
-            self.origin.load_into(networks, self.config)
+            self.origin.load_into(networks, self.config, corpus.codec)
         return networks
 
     def _start(self) -> Checkpoint:
@@ -182,3 +227,19 @@ class Trainer:
             raise UserError(f"the checkpoints in {self.job.out} belong to another run") from None
         self.cluster.say(f"resuming from stage {stage}, step {progress.step}")
         return checkpoint
+
+
+@contextmanager
+def _at_own_pace(cluster: Cluster) -> Iterator[None]:
+    """For work that may take one process hours longer than another, such as filling a machine's cache.
+
+    The processes then meet in a group of their own, since the default group gives up after 10 minutes.
+    """
+    if cluster.size == 1:
+        yield
+        return
+    group = dist.new_group(timeout=timedelta(days=7))
+    yield
+    dist.all_reduce(arrived := torch.ones(1, device=cluster.device), group=group)
+    arrived.item()  # On a GPU, this is what waits.
+    dist.destroy_process_group(group)

@@ -1,5 +1,6 @@
 """What the trainer's tests share."""
 
+import errno
 import os
 
 import pytest
@@ -18,6 +19,7 @@ from aelfast.training.validation import Validation
 from tests.helpers import PAIRS, SENTENCES, TINY, train_arguments, write_pairs
 
 ALL_STAGES = ["mimic", "lm_pretraining", "mle", "language_model", "tune_mmi", "discriminator", "ael", "regs"]
+EVERY_STEP = {"machine.checkpoint_seconds": 0, "machine.log_every": 1}
 
 
 def every_stage(folder, *flags, stages=ALL_STAGES, settings=None, **options):
@@ -73,6 +75,29 @@ class Died(BaseException):
 
 def die():
     raise Died
+
+
+def interrupted(arguments, stage, step):
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Died):
+        before_step(patch, stage, step, die)
+        main(arguments)
+
+
+def fill_disk(patch):
+    def no_space(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    patch.setattr(os, "fsync", no_space)
+    patch.setattr("aelfast.training.logs._append", no_space)
+
+
+def cut_in_half(file):
+    os.truncate(file, file.stat().st_size // 2)
+
+
+def zero_last_eighth(file):
+    content = file.read_bytes()
+    file.write_bytes(content[: -len(content) // 8].ljust(len(content), b"\0"))
 
 
 def signalled(arguments, stage, step, number):

@@ -1,41 +1,42 @@
-import errno
 import multiprocessing
 import os
 import signal
+import sys
+import time
+from datetime import timedelta
 from itertools import pairwise
 
 import pytest
 import torch
+import torch.distributed as dist
 from filelock import FileLock
+from torch.distributed.distributed_c10d import _set_pg_timeout
 
 import aelfast
 from aelfast.cli import main
-from aelfast.runs import Run
+from aelfast.runs import Run, files
+from aelfast.training import trainer
 from aelfast.training.checkpoints import Checkpoints
 from aelfast.training.stages.likelihood import Mle
 from tests.helpers import PAIRS, train_arguments, train_tiny
 from tests.training.support import (
     ALL_STAGES,
-    Died,
+    EVERY_STEP,
     before_step,
     changed,
-    die,
+    cut_in_half,
     every_stage,
+    fill_disk,
+    interrupted,
     records,
     refusal,
     signalled,
     snapshot,
+    zero_last_eighth,
 )
 
-EVERY_STEP = {"machine.checkpoint_seconds": 0, "machine.log_every": 1}
 # Dropout and noise make the result depend on the random numbers, and no guard hides a stage's weights.
 RANDOM = {"model.dropout": 0.2, "ael.guard": False, "regs.guard": False, "mle.validate_every": 3}
-
-
-def interrupted(arguments, stage, step):
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(Died):
-        before_step(patch, stage, step, die)
-        main(arguments)
 
 
 @pytest.fixture(scope="module")
@@ -107,11 +108,12 @@ def test_a_run_can_answer_before_it_has_finished(tmp_path):
 @pytest.mark.parametrize(
     ("stage", "step", "back"), [("mle", 4, "mle, step 2"), ("ael", 1, "discriminator, step 5")]
 )
-def test_a_checkpoint_cut_in_half_gives_way_to_the_one_before(tmp_path, capsys, stage, step, back):
+@pytest.mark.parametrize("damage", [cut_in_half, zero_last_eighth])
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(tmp_path, capsys, damage, stage, step, back):
     arguments = train_arguments(tmp_path, "gan-ael", settings=RANDOM | EVERY_STEP)
     interrupted(arguments, stage, step)
-    newest = Checkpoints(tmp_path / "run" / "checkpoints").files()[-1]
-    os.truncate(newest, newest.stat().st_size // 2)
+    newest = Checkpoints(tmp_path / "run").files()[-1]
+    damage(newest)
     assert main(arguments) == 0
     said = capsys.readouterr().err
     assert f"{newest.name} is damaged" in said
@@ -129,14 +131,6 @@ def test_without_any_good_checkpoint_the_weights_are_not_thrown_away(tmp_path, c
     before = snapshot(tmp_path / "run")
     assert "no checkpoint that can be read" in refusal(arguments, capsys)
     assert snapshot(tmp_path / "run") == before
-
-
-def fill_disk(patch):
-    def no_space(*_):
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-
-    patch.setattr(os, "fsync", no_space)
-    patch.setattr("aelfast.training.logs._append", no_space)
 
 
 def test_a_disk_that_is_full_for_a_while_costs_nothing(tmp_path, monkeypatch, capsys):
@@ -226,26 +220,6 @@ def test_another_job_in_the_same_folder_is_refused(tmp_path, capsys, finished, c
     assert snapshot(tmp_path / "run") == before
 
 
-def test_a_finished_run_is_replaced_only_when_asked(tmp_path, capsys):
-    run = train_tiny(tmp_path)
-    (run / "notes.txt").write_text("mine")
-    before = snapshot(run)
-    train_tiny(tmp_path)
-    assert "already finished" in capsys.readouterr().err
-    assert snapshot(run) == before
-    train_tiny(tmp_path, "mmi-anti", "--overwrite", steps=2)
-    assert records(run) == records(train_tiny(tmp_path, "mmi-anti", steps=2, out="fresh"))
-    assert (run / "notes.txt").read_text() == "mine"
-
-
-def test_a_command_with_overwrite_resumes_too(tmp_path, capsys):
-    train_tiny(tmp_path, "mmi-anti")
-    arguments = train_arguments(tmp_path, "seq2seq", "--overwrite", settings=EVERY_STEP)
-    interrupted(arguments, "mle", 3)
-    assert main(arguments) == 0
-    assert "resuming from stage mle, step 2" in capsys.readouterr().err
-
-
 def test_a_model_too_large_for_memory_is_refused(tmp_path, capsys):
     assert "out of memory" in refusal(
         train_arguments(tmp_path, settings={"model.embedding_size": 10**6, "model.hidden_size": 10**6}),
@@ -278,3 +252,67 @@ def test_two_trainers_cannot_write_one_folder(tmp_path, monkeypatch, capsys, fla
     assert Run.open(run).summary().finished
     with FileLock(run / ".lock", blocking=False) as lock:
         assert lock.is_locked
+
+
+def test_a_failed_run_answers_with_its_best_weights(tmp_path, capsys):
+    settings = {"mle.validate_every": 1, "mle.decay": 0}
+    with pytest.MonkeyPatch.context() as patch:
+        poison(patch, range(4, 99))
+        refusal(train_arguments(tmp_path, steps=9, settings=settings), capsys)
+    assert not changed(tmp_path / "run", train_tiny(tmp_path, steps=3, settings=settings, out="three"))
+
+
+def test_a_short_run_writes_its_weights_twice_at_most_and_no_checkpoint(tmp_path, monkeypatch):
+    written, write = [], files.write_atomically
+    monkeypatch.setattr(
+        files, "write_atomically", lambda path, *parts: (written.append(path.name), write(path, *parts))
+    )
+    settings = {"machine.checkpoint_seconds": 1000, "mle.validate_every": 2}
+    train_tiny(tmp_path, steps=8, settings=settings)
+    assert written == ["model.safetensors"] * 2
+    train_tiny(tmp_path, steps=2, settings=settings, out="once")
+    assert written == ["model.safetensors"] * 3
+
+
+def test_a_run_that_died_before_its_first_checkpoint_starts_again(tmp_path):
+    settings = {"machine.checkpoint_seconds": 1000, "mle.validate_every": 2}
+    interrupted(train_arguments(tmp_path, settings=settings), "mle", 4)
+    run, whole = (train_tiny(tmp_path, settings=settings, out=out) for out in ("run", "whole"))
+    assert not changed(run, whole)
+    assert records(run) == records(whole)
+
+
+def slow_to_tokenise(arguments, rank, store):
+    """One of two processes. Their default group's patience is shorter than the first one's tokenising."""
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
+    os.environ["AELFAST_CACHE"] = str(store.with_name(f"cache-{rank}"))
+    dist.init_process_group("gloo", init_method=store.as_uri(), rank=rank, world_size=2)
+    prepare, report = trainer.prepare, trainer.Trainer._report
+
+    def slowly(*inputs):
+        _set_pg_timeout(timedelta(seconds=1))
+        time.sleep(2 * (rank == 0))
+        return prepare(*inputs)
+
+    def afterwards(*inputs):
+        dist.barrier()
+        _set_pg_timeout(timedelta(minutes=10))
+        report(*inputs)
+
+    trainer.prepare, trainer.Trainer._report = slowly, afterwards
+    raise SystemExit(main(arguments))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+def test_a_process_waits_for_as_long_as_another_tokenises(tmp_path, processes):
+    arguments = train_arguments(tmp_path, steps=1)
+    both = [
+        processes.Process(target=slow_to_tokenise, args=(arguments, rank, tmp_path / "store"))
+        for rank in (0, 1)
+    ]
+    for process in both:
+        process.start()
+    for process in both:
+        process.join()
+    assert [process.exitcode for process in both] == [0, 0]

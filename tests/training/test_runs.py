@@ -5,14 +5,16 @@ from dataclasses import asdict
 from pathlib import Path
 
 import pytest
+import safetensors.torch
+import torch
 
 import aelfast
 from aelfast.cli import main
 from aelfast.errors import UserError
-from aelfast.runs import FORMAT_VERSION, Config, Run
+from aelfast.runs import FORMAT_VERSION, Config, Run, files
 from aelfast.runs.migration import earlier_release
-from tests.helpers import train_arguments, train_tiny, write_pairs
-from tests.training.support import records, refusal
+from tests.helpers import PAIRS, train_arguments, train_tiny, write_pairs
+from tests.training.support import EVERY_STEP, interrupted, records, refusal, snapshot
 
 VERSION_1 = Path(__file__).with_name("run_v1")
 # Release 5dc0c89 made it by `command_2`, and was interrupted after 7 steps.
@@ -95,6 +97,15 @@ def test_a_setting_that_began_a_run_cannot_be_left_out(tmp_path, unfinished, cap
     assert f"{key} was {value} and is now" in refusal(train_arguments(tmp_path, steps=1), capsys)
 
 
+def test_overwrite_resumes_an_earlier_versions_own_work_and_replaces_any_other(unfinished, tmp_path, capsys):
+    other = shutil.copytree(unfinished, tmp_path / "other")
+    assert main(command_2(unfinished, "--overwrite")) == 0
+    assert "resuming from stage mle, step 7" in capsys.readouterr().err
+    assert main(command_2(other, "--overwrite", "--max-steps", "1")) == 0
+    assert Run.open(other).summary().began_under == FORMAT_VERSION
+    assert Run.open(other).config.training.grow_vocabulary
+
+
 def test_earlier_versions_have_a_value_for_every_setting():
     """Or a changed default would change what their runs do. A new setting belongs in `ADDED`."""
     defaults = earlier_release(2)[0]
@@ -170,3 +181,33 @@ def test_a_folder_that_is_no_run(tmp_path):
         Run.open(tmp_path / "absent")
     with pytest.raises(UserError, match=r"has no run\.json"):
         Run.open(tmp_path)
+
+
+def test_the_library_reads_our_tensor_files_and_any_changed_byte_is_noticed(tmp_path):
+    file, numbers = tmp_path / "file", torch.arange(6.0).reshape(2, 3)
+    tensors = {str(dtype): numbers.to(dtype) for dtype in files._DTYPES}
+    tensors |= {
+        "scalar": torch.tensor(1.5),
+        "empty": torch.zeros(0, 3),
+        "turned": numbers.T,
+        "한": numbers[1:, 2],
+    }
+    files.write_tensors(file, tensors, {"step": "7"})
+    torch.testing.assert_close(safetensors.torch.load_file(file), tensors, rtol=0, atol=0)
+    assert files.read_tensors(file)[1] == {"step": "7"}
+    whole = file.read_bytes()
+    places = [whole.index(b'"7"') + 1, whole.index(b"scalar"), *range(len(whole) - 200, len(whole))]
+    for place in places:
+        file.write_bytes(whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :])
+        with pytest.raises(UserError, match="checksum"):
+            files.read_tensors(file)
+
+
+def test_a_run_folder_holds_no_training_sentence(tmp_path):
+    arguments = train_arguments(tmp_path, "gan-ael", settings=EVERY_STEP)
+    interrupted(arguments, "ael", 2)
+    unfinished = snapshot(tmp_path / "run")
+    assert main(arguments) == 0
+    stored = b"".join([*unfinished.values(), *snapshot(tmp_path / "run").values()]).lower()
+    assert b"chess" in stored
+    assert not [text for pair in PAIRS for text in pair if " " in text and text.lower().encode() in stored]
