@@ -115,6 +115,11 @@ def takes_linear(device: torch.device, dtype: torch.dtype) -> bool:
     return _native(device, dtype)
 
 
+def takes_adam_rows(table: Tensor) -> bool:
+    """Whether a lazy Adam's row update runs on our kernel, and not in plain PyTorch."""
+    return table.dtype == torch.float32 and table.is_contiguous() and _native(table.device, table.dtype)
+
+
 def precision(device: torch.device | str) -> torch.dtype:
     """bfloat16 where the hardware multiplies it natively, else float32."""
     device = torch.device(device)
