@@ -47,7 +47,8 @@ class Checked:
     """
 
     def __post_init__(self) -> None:
-        for name, hint in _hints(type(self)).items():
+        cls: Any = type(self)
+        for name, hint in _hints(cls).items():
             if not dataclasses.is_dataclass(hint):
                 object.__setattr__(self, name, convert(getattr(self, name), hint, name))
 

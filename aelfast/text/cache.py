@@ -55,7 +55,7 @@ def release(array: np.ndarray) -> None:
 
 def _checksum(path: Path) -> str:
     with path.open("rb") as file:
-        return hashlib.file_digest(file, xxh3_128).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, xxh3_128).hexdigest()
 
 
 def _checksums(folder: Path) -> dict[str, str]:

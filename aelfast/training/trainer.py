@@ -238,7 +238,7 @@ def _at_own_pace(cluster: Cluster) -> Iterator[None]:
     if cluster.size == 1:
         yield
         return
-    group = dist.new_group(timeout=timedelta(days=7))
+    group: Any = dist.new_group(timeout=timedelta(days=7))
     yield
     dist.all_reduce(arrived := torch.ones(1, device=cluster.device), group=group)
     arrived.item()  # On a GPU, this is what waits.
