@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import astuple
-from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from tqdm import tqdm
@@ -19,7 +19,6 @@ from aelfast.text.readers import no_pairs
 from aelfast.text.readers.drops import Drops
 from aelfast.text.readers.options import ReadOptions
 from aelfast.text.readers.sources import Source
-from aelfast.text.words import Word
 
 MAX_UTTERANCE = 20_000  # characters; a longer one is dropped without being analysed
 
@@ -76,7 +75,7 @@ def _write(folder: Path, source: Source, options: ReadOptions, language: str) ->
 
 
 class Analysis:
-    """`utterances` holds indices into `words`; a pair's query and response are adjacent rows."""
+    """`utterances` holds indices into `word_columns`; a pair's query and response are adjacent rows."""
 
     def __init__(self, source: Source, options: ReadOptions, language: str) -> None:
         def stamps() -> list[tuple[int, int]]:
@@ -107,6 +106,6 @@ class Analysis:
         self.utterances = Ragged(values, offsets)
         self.lines = load_array(self.folder / "lines", np.int64)
 
-    @cached_property
-    def words(self) -> list[Word]:
-        return list(map(Word, *json.loads((self.folder / "words.json").read_bytes())))
+    def word_columns(self) -> list[list[Any]]:
+        """The words' texts, glues and kinds."""
+        return json.loads((self.folder / "words.json").read_bytes())

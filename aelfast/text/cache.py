@@ -1,6 +1,5 @@
 """A folder of finished results, safe between processes, after a kill and from damage."""
 
-import gc
 import hashlib
 import json
 import mmap
@@ -74,8 +73,6 @@ def _build(entry: Path, write: Callable[[Path], None]) -> None:
     for stale in (entry, partial):
         shutil.rmtree(stale, ignore_errors=True)
     partial.mkdir(mode=0o700)  # the entry holds the user's text
-    collecting = gc.isenabled()
-    gc.disable()  # a million small tuples would be searched for cycles again and again
     try:
         write(partial)
         (partial / _MANIFEST).write_text(json.dumps(_checksums(partial)))
@@ -85,8 +82,6 @@ def _build(entry: Path, write: Callable[[Path], None]) -> None:
                 os.fsync(file.fileno())
         partial.rename(entry)
     finally:
-        if collecting:
-            gc.enable()
         shutil.rmtree(partial, ignore_errors=True)
 
 

@@ -12,7 +12,7 @@ from aelfast.text.analysers import analyse
 from aelfast.text.batches import Spellings, Tokens
 from aelfast.text.config import TextConfig
 from aelfast.text.ragged import Ragged, offsets_of
-from aelfast.text.selection import build_vocabulary, commonest_words
+from aelfast.text.selection import build_vocabulary, commonest_words, in_columns
 from aelfast.text.vocabulary import END, FILE, SPECIALS, SPELLED, UNK, Vocabulary
 from aelfast.text.words import Word
 
@@ -42,7 +42,7 @@ class Codec:
     def from_texts(cls, texts: Iterable[str], config: TextConfig) -> "Codec":
         """A codec for a few texts in memory. `corpus.prepare` builds one from files."""
         counts = Counter(word for words in analyse(texts, config.language) for word in words).most_common()
-        return cls(build_vocabulary(counts, commonest_words(counts), config))
+        return cls(build_vocabulary(*in_columns(counts), commonest_words(counts), config))
 
     @classmethod
     def load(cls, folder: Path | str, config: TextConfig) -> "Codec":

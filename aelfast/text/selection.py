@@ -4,9 +4,12 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeVar
 
+import numpy as np
+
 from aelfast.text.config import TextConfig
 from aelfast.text.vocabulary import SPECIALS, SPELLED, Unit, Vocabulary, spread_glue
-from aelfast.text.words import LEFT, NAME, RIGHT, Word, fold, is_punctuation, syllables
+from aelfast.text.wordlist import Interned, WordList
+from aelfast.text.words import LEFT, NAME, RIGHT, Word, is_punctuation, syllables
 
 Key = TypeVar("Key")
 Counts = Sequence[tuple[Word, int]]  # a word may come more than once
@@ -14,7 +17,8 @@ Counts = Sequence[tuple[Word, int]]  # a word may come more than once
 COMMON_WORDS = 2_000
 _RARE = 3
 _SMALL_TEXT = 100_000  # words
-_OPENERS = [Unit("", glue) for glue in (0, LEFT, RIGHT, LEFT | RIGHT)]
+_GLUES = (LEFT | RIGHT) + 1
+_OPENERS = [Unit("", glue) for glue in range(_GLUES)]
 
 
 def _summed(counts: Iterable[tuple[Key, int]]) -> Counter[Key]:
@@ -29,39 +33,60 @@ def _ranked(counts: Mapping[Key, int]) -> list[Key]:
     return sorted(counts, key=counts.__getitem__, reverse=True)
 
 
-def commonest_words(counts: Counts) -> list[str]:
+def _ranked_totals(keys: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """As `_ranked` on `_summed`, for whole numbers: the keys that have a count, and their totals."""
+    keys, counts = keys[counts > 0], counts[counts > 0]
+    distinct, firsts, groups = np.unique(keys, return_index=True, return_inverse=True)
+    totals = np.bincount(groups, counts).astype(np.int64)
+    order = np.lexsort((firsts, -totals))
+    return distinct[order], totals[order]
+
+
+def in_columns(counts: Counts) -> tuple[WordList, np.ndarray]:
+    return WordList.of(word for word, _ in counts), np.array([count for _, count in counts], np.int64)
+
+
+def commonest(words: WordList, counts: np.ndarray) -> list[str]:
     """The scoring tokens that Novelty counts as dull."""
-    return _ranked(_summed((fold(word.text), count) for word, count in counts))[:COMMON_WORDS]
+    numbers, _ = _ranked_totals(words.folded.numbers, counts)
+    return [words.folded.distinct[number] for number in numbers[:COMMON_WORDS]]
 
 
-def _min_count(totals: Counter[str], config: TextConfig) -> int:
+def commonest_words(counts: Counts) -> list[str]:
+    return commonest(*in_columns(counts))
+
+
+def _min_count(totals: np.ndarray, config: TextConfig) -> int:
     if config.min_count:
         return config.min_count
-    rare = sum(count for count in totals.values() if count < _RARE)
-    if config.units == "mixed" or (rare < 0.01 * totals.total() and totals.total() > _SMALL_TEXT):
+    total, rare = totals.sum(), totals[totals < _RARE].sum()
+    if config.units == "mixed" or (rare < 0.01 * total and total > _SMALL_TEXT):
         return _RARE
     # A model that never meets the unknown word scores held-out text badly; a small text can spare no word.
-    return 2 if totals.total() > _SMALL_TEXT else 1
+    return 2 if total > _SMALL_TEXT else 1
 
 
-def _word_units(counts: Counts, config: TextConfig) -> list[Unit]:
+def _word_units(words: WordList, counts: np.ndarray, config: TextConfig) -> list[Unit]:
     """Each frequent word in the spacings that it needs, in falling order of use.
 
-    A word that is only now and then glued to its neighbour has mostly lost a space to a typing error.
+    A word that is only now and then glued to its neighbour has mostly lost a space to a typing error, so
+    those uses go to its usual spacing.
     """
-    totals = _summed((word.text, count) for word, count in counts)
+    texts = words.lowered if config.lowercase else Interned.of(words.texts)
+    totals = np.bincount(texts.numbers, counts)
     floor = _min_count(totals, config)
-    spacings = _summed(((text, glue), count) for (text, glue, _), count in counts if totals[text] >= floor)
-    uses: dict[tuple[str, int], int] = {}
-    usual: dict[str, tuple[str, int]] = {}
-    for unit in _ranked(spacings):
-        (text, glue), count = unit, spacings[unit]
-        needed = usual.setdefault(text, unit) == unit or not glue or is_punctuation(text)
-        if needed or count >= max(floor, min(100, totals[text] / 10)):
-            uses[unit] = count
-        else:
-            uses[usual[text]] += count
-    return [Unit(*unit) for unit in _ranked(uses)[: config.max_vocabulary - SPECIALS]]
+    spacings = texts.numbers * _GLUES + np.array(words.glues, np.int64)
+    spacings, uses = _ranked_totals(spacings, counts * (totals[texts.numbers] >= floor))
+    numbers, glues = np.divmod(spacings, _GLUES)
+    _, firsts, groups = np.unique(numbers, return_index=True, return_inverse=True)
+    usual = spacings[firsts][groups]
+    rare = (
+        (spacings != usual) & (glues > 0) & (uses < np.maximum(floor, np.minimum(100, totals[numbers] / 10)))
+    )
+    rare[rare] = [not is_punctuation(texts.distinct[number]) for number in numbers[rare]]
+    kept, _ = _ranked_totals(np.where(rare, usual, spacings), uses)
+    numbers, glues = np.divmod(kept[: config.max_vocabulary - SPECIALS], _GLUES)
+    return list(map(Unit, map(texts.distinct.__getitem__, numbers.tolist()), glues.tolist()))
 
 
 def _syllable_units(counts: Counts, config: TextConfig) -> list[Unit]:
@@ -83,16 +108,21 @@ def _syllable_units(counts: Counts, config: TextConfig) -> list[Unit]:
     return _ranked(characters) + _ranked(longer)
 
 
-def build_vocabulary(counts: Counts, common_words: list[str], config: TextConfig) -> Vocabulary:
-    """The vocabulary of a text with these counts, in falling order of use."""
-    if config.lowercase:
-        counts = [(Word(text.lower(), glue, kind), count) for (text, glue, kind), count in counts]
+def build_vocabulary(
+    words: WordList, word_counts: np.ndarray, common_words: list[str], config: TextConfig
+) -> Vocabulary:
+    """The vocabulary of a text that has `words` this often, in falling order of use."""
     if config.units == "word":
-        return Vocabulary(_word_units(counts, config), common_words, config)
-    counts = list(_summed(counts).items())
+        return Vocabulary(_word_units(words, word_counts, config), common_words, config)
+    seen = ((word, count) for word, count in zip(words, word_counts.tolist(), strict=True) if count)
+    if config.lowercase:
+        seen = ((Word(text.lower(), glue, kind), count) for (text, glue, kind), count in seen)
+    counts = list(_summed(seen).items())
     room, units = config.max_vocabulary - SPECIALS, _syllable_units(counts, config)
     if config.units == "mixed":
-        closed = _word_units([(word, count) for word, count in counts if word.kind != NAME], config)
+        closed = _word_units(
+            *in_columns([(word, count) for word, count in counts if word.kind != NAME]), config
+        )
         units = (_OPENERS + units)[: max(room - len(closed), room // 2)] + closed
     draft = Vocabulary(units[:room], [], config)
     uses = _summed((id_, count) for word, count in counts for id_ in draft.encode(word))

@@ -1,12 +1,8 @@
 """Which pairs are the same, and which are held out."""
 
-from collections import defaultdict
-from itertools import count
-
 import numpy as np
 
 from aelfast.text.store import Store
-from aelfast.text.words import fold
 
 HELD_OUT_SHARE = 0.05
 HELD_OUT_MOST = 2_000
@@ -14,10 +10,9 @@ HELD_OUT_MOST = 2_000
 
 def pair_keys(store: Store, rows: np.ndarray, longest: int) -> np.ndarray:
     """A 64-bit hash of each pair, blind to case and spacing. No utterance has over `longest` words."""
-    numbers: dict[str, int] = defaultdict(count().__next__)
-    folded = [numbers[fold(word.text)] for word in store.words]
+    folded = store.words.folded
     random = np.random.default_rng(0)
-    by_word = random.integers(2**64, size=len(numbers), dtype=np.uint64)[folded]
+    by_word = random.integers(2**64, size=len(folded.distinct), dtype=np.uint64)[folded.numbers]
     by_position = random.integers(2**64, size=(longest + 1), dtype=np.uint64) | np.uint64(1)
     keys = [np.empty(0, np.uint64)]
     for block in store.blocks(rows, 2):

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import chain
 
 import numpy as np
 
 from aelfast.text.analysis import Analysis
 from aelfast.text.cache import release
 from aelfast.text.ragged import Ragged, offsets_of
-from aelfast.text.words import Word
+from aelfast.text.wordlist import WordList
 
 
 class Store:
@@ -20,8 +21,9 @@ class Store:
         self._first_words = offsets_of([analysis.word_count for analysis in analyses])
 
     @cached_property
-    def words(self) -> list[Word]:
-        return [word for analysis in self.analyses for word in analysis.words]
+    def words(self) -> WordList:
+        columns = zip(*(analysis.word_columns() for analysis in self.analyses), strict=True)
+        return WordList(*(list(chain.from_iterable(parts)) for parts in columns))
 
     def take(self, rows: np.ndarray) -> Ragged:
         homes = np.searchsorted(self.first_rows, rows, side="right") - 1

@@ -1,6 +1,9 @@
 """From files to the rows, vocabulary and report of a corpus, all cached. Needs no torch."""
 
+import gc
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, astuple
 from pathlib import Path
 from typing import Any
@@ -18,10 +21,11 @@ from aelfast.text.readers.drops import Drops
 from aelfast.text.readers.options import ReadOptions
 from aelfast.text.readers.sources import Paths, Source, as_list, existing_file, find_sources
 from aelfast.text.report import Report, length_summary
-from aelfast.text.selection import Counts, build_vocabulary, commonest_words
+from aelfast.text.selection import build_vocabulary, commonest
 from aelfast.text.split import among, hold_out, pair_keys
 from aelfast.text.store import Store
 from aelfast.text.vocabulary import FILE, UNK, Vocabulary
+from aelfast.text.wordlist import WordList
 from aelfast.text.words import NAME, Word, fold
 
 ROLES = ("train", "valid", "text")
@@ -76,10 +80,6 @@ def _select(
     return rows, files
 
 
-def _seen(words: list[Word], counts: np.ndarray) -> Counts:
-    return [(word, count) for word, count in zip(words, counts.tolist(), strict=True) if count]
-
-
 def _learn(
     store: Store, rows: dict[str, np.ndarray], pair_counts: np.ndarray, config: TextConfig
 ) -> Vocabulary:
@@ -87,13 +87,13 @@ def _learn(
     words = store.words
     if config.language == "en" and config.units == "mixed":
         parts = (store.blocks(rows["train"], 2), store.blocks(rows["text"], 1))
-        names = find_names(words, (block for blocks in parts for block in blocks))
-        words = [word._replace(kind=NAME) if fold(word.text) in names else word for word in words]
-    counts = _seen(words, pair_counts + store.count(rows["text"], 1))
-    return build_vocabulary(counts, commonest_words(_seen(words, pair_counts)), config)
+        names = find_names(list(words), (block for blocks in parts for block in blocks))
+        words = WordList.of(word._replace(kind=NAME) if fold(word.text) in names else word for word in words)
+    counts = pair_counts + store.count(rows["text"], 1)
+    return build_vocabulary(words, counts, commonest(store.words, pair_counts), config)
 
 
-def language_warnings(words: list[Word], counts: np.ndarray, language: str) -> list[str]:
+def language_warnings(words: list[Word] | WordList, counts: np.ndarray, language: str) -> list[str]:
     common = np.argsort(-counts)[:2_000]
     warnings = []
     for code, (name, script) in _SCRIPTS.items():
@@ -128,7 +128,7 @@ def _write(
     vocabulary = given or _learn(store, rows, counts, config)
     if given and grow:
         vocabulary = given.extended(_learn(store, rows, counts, config).units)
-    lexicon = Ragged.from_lists([vocabulary.encode(word) for word in store.words])
+    lexicon = vocabulary.encode_all(store.words)
     unknown = np.logical_or.reduceat(lexicon.values == UNK, lexicon.offsets[:-1])
     lengths = np.concatenate([analysis.utterances.lengths.astype(np.int32) for analysis in store.analyses])
     report = Report(
@@ -155,9 +155,22 @@ def _write(
     (folder / "summary.json").write_text(json.dumps({"fingerprint": fingerprint, "report": asdict(report)}))
 
 
+@contextmanager
+def _without_gc() -> Iterator[None]:
+    """Or a million small tuples would be searched for cycles again and again."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
+
+
 class Survey:
     """`rows[role]` are queries' rows in `store`; row w of `lexicon` holds the ids of the store's word w."""
 
+    @_without_gc()
     def __init__(
         self,
         data: Paths,

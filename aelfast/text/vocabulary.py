@@ -2,12 +2,17 @@
 
 import json
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
+
+import numpy as np
 
 from aelfast.errors import UserError
 from aelfast.text.analysers import spell_out
 from aelfast.text.config import TextConfig
+from aelfast.text.ragged import Ragged
+from aelfast.text.wordlist import WordList
 from aelfast.text.words import LEFT, NAME, RIGHT, Word, syllables
 
 PAD, UNK, GO, END = range(4)
@@ -37,8 +42,14 @@ class Vocabulary:
 
     def __init__(self, units: Sequence[Unit], common_words: Sequence[str], config: TextConfig) -> None:
         self.units, self.common_words, self.config = list(units), list(common_words), config
-        self._ids = {unit: id_ for id_, unit in enumerate(units, SPECIALS)}
-        self._commonest = {text: id_ for (text, mark), id_ in reversed(self._ids.items()) if mark != SPELLED}
+
+    @cached_property
+    def _ids(self) -> dict[tuple[str, int], int]:
+        return {unit: id_ for id_, unit in enumerate(self.units, SPECIALS)}
+
+    @cached_property
+    def _commonest(self) -> dict[str, int]:
+        return {text: id_ for (text, mark), id_ in reversed(self._ids.items()) if mark != SPELLED}
 
     def __len__(self) -> int:
         return SPECIALS + len(self.units)
@@ -55,6 +66,14 @@ class Vocabulary:
         parts = [Unit(part, SPELLED) for part in syllables(text)]
         return [self._find(Unit("", word.glue)), *(id_ for part in parts for id_ in self._syllable(part))]
 
+    def encode_all(self, words: WordList) -> Ragged:
+        """Row i is `encode(words[i])`."""
+        if self.config.units != "word":
+            return Ragged.from_lists([self.encode(word) for word in words])
+        texts = map(str.lower, words.texts) if self.config.lowercase else words.texts
+        ids = np.fromiter(map(self._find, zip(texts, words.glues, strict=True)), np.int32)
+        return Ragged(ids, np.arange(len(ids) + 1))
+
     def extended(self, units: Iterable[Unit]) -> "Vocabulary":
         """This vocabulary, and after it those of `units` that it lacks. Every id keeps its meaning."""
         added = [unit for unit in units if unit not in self._ids]
@@ -64,9 +83,9 @@ class Vocabulary:
         """The id of `unit`, or of the same word in another spacing, or else `UNK`."""
         return self._ids.get(unit, UNK) if unit.mark == SPELLED else self._find(unit)
 
-    def _find(self, unit: Unit) -> int:
+    def _find(self, unit: tuple[str, int]) -> int:
         """A word spaced in a way too rare to have its own unit takes its usual spacing."""
-        return self._ids.get(unit) or self._commonest.get(unit.text, UNK)
+        return self._ids.get(unit) or self._commonest.get(unit[0], UNK)
 
     def _syllable(self, unit: Unit) -> list[int]:
         """A syllable with no unit is spelled in characters."""

@@ -10,7 +10,7 @@ from aelfast.text.analysers import analyse, normalise, spell_out
 from aelfast.text.codec import Codec
 from aelfast.text.config import LANGUAGES, UNITS, TextConfig
 from aelfast.text.scoring import tokenize, tokenize_both
-from aelfast.text.selection import build_vocabulary
+from aelfast.text.selection import build_vocabulary, in_columns
 from aelfast.text.vocabulary import END, GO, PAD, SPECIALS, UNK
 from aelfast.text.words import MAX_WORD, Word, syllables
 
@@ -168,7 +168,10 @@ def test_ids_fall_in_frequency_and_the_rarest_words_go_first():
 )
 def test_the_default_min_count_follows_the_amount_of_text(common, singles, kept):
     counts = [(Word("a"), common), (Word("twice"), 2), *((Word(f"once{n}"), 1) for n in range(singles))]
-    assert {unit.text for unit in build_vocabulary(counts, [], TextConfig()).units} == {"a", *kept}
+    assert {unit.text for unit in build_vocabulary(*in_columns(counts), [], TextConfig()).units} == {
+        "a",
+        *kept,
+    }
 
 
 def test_odd_queries_are_encoded(language):

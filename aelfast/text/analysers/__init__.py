@@ -26,9 +26,14 @@ def normalise(text: str) -> str:
 
 def analyse(texts: Iterable[str], language: str) -> list[list[Word]]:
     """The words of each text."""
+    return analyser(language).analyse(list(map(_clean, texts)))
+
+
+def _clean(text: str) -> str:
+    if text.isascii():
+        return " ".join(text.split())
     # Half a surrogate pair can come from a terminal or from JSON; the native analysers cannot take one.
-    whole = (text.encode(errors="replace").decode() for text in texts)
-    return analyser(language).analyse([normalise(text) for text in whole])
+    return normalise(text.encode(errors="replace").decode())
 
 
 def spell_out(words: Iterable[Word], language: str) -> str:

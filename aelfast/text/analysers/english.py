@@ -44,7 +44,7 @@ def _cut(run: str) -> list[Word]:
     ending = _ENDINGS.get(run[-1])
     stem = run[:-1] if ending else run
     if stem.isascii() and stem.isalnum() and len(stem) <= MAX_WORD:  # most runs, at a fifth of the cost
-        word = Word(stem, 0, _kind(stem))
+        word = Word(stem, 0, FUNCTION if stem.lower() in _FUNCTION_WORDS else CONTENT)
         return [word, ending] if ending else [word]
     return glue_together([(text, _kind(text)) for text in _WORD.findall(run)])
 
