@@ -4,22 +4,30 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from aelfast import nn
+    from aelfast import nn, optim
     from aelfast.bot import load
     from aelfast.ops.approximate_embedding import approximate_embedding
     from aelfast.ops.linear_cross_entropy import linear_cross_entropy
     from aelfast.ops.linear_sample import linear_sample
     from aelfast.ops.linear_topk import linear_topk
 
-__all__ = ["approximate_embedding", "linear_cross_entropy", "linear_sample", "linear_topk", "load", "nn"]
+__all__ = [
+    "approximate_embedding",
+    "linear_cross_entropy",
+    "linear_sample",
+    "linear_topk",
+    "load",
+    "nn",
+    "optim",
+]
 
 
 def __getattr__(name: str) -> Any:
     """Load a public name on first use, so that the command line starts without torch."""
     if name not in __all__:
         raise AttributeError(f"module 'aelfast' has no attribute {name!r}")
-    if name == "nn":
-        return import_module("aelfast.nn")
+    if name in ("nn", "optim"):
+        return import_module(f"aelfast.{name}")
     home = "aelfast.bot" if name == "load" else f"aelfast.ops.{name}"
     globals()[name] = getattr(import_module(home), name)
     return globals()[name]

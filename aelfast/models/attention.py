@@ -13,6 +13,7 @@ from aelfast.models.sequences import pack, pad, with_data
 from aelfast.models.syllables import SyllableCNN
 from aelfast.nn import GRU, AttentionGRU, Rollout
 from aelfast.nn.attention import Memory
+from aelfast.nn.sampled_loss import Candidates
 from aelfast.ops.approximate_embedding import approximate_embedding
 from aelfast.ops.linear_topk import linear_topk
 from aelfast.text.batches import Batch, Tokens
@@ -85,7 +86,7 @@ class AttentionSeq2Seq(Generator):
     def decoder_parameters(self) -> Iterator[nn.Parameter]:
         return self.decoder.parameters()
 
-    def language_model_loss(self, batch: Batch) -> tuple[Tensor, int]:
+    def language_model_loss(self, batch: Batch, candidates: Candidates | None = None) -> tuple[Tensor, int]:
         """The summed next-word losses of two language models, and their number of tokens.
 
         One is the forward encoder, on the queries. The other is the decoder, on the replies, with nothing
@@ -102,7 +103,7 @@ class AttentionSeq2Seq(Generator):
             self._read_out(F.pad(forward, (0, self.memory_size))),
             self.teacher_force(inputs, State(forward.new_zeros(rows, hidden), nothing)),
         ]
-        loss = self.cross_entropy(torch.cat(features), torch.cat([next_words.data, targets.data]))
+        loss = self.cross_entropy(torch.cat(features), torch.cat([next_words.data, targets.data]), candidates)
         return loss, len(next_words.data) - rows + len(targets.data)
 
     def soft_reply(

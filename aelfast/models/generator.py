@@ -15,6 +15,7 @@ from aelfast.models.sequences import pack, pad, with_data
 from aelfast.nn import Rollout
 from aelfast.nn.attention import Memory
 from aelfast.nn.projection import FrozenProjection, freeze
+from aelfast.nn.sampled_loss import Candidates, sampled_cross_entropy
 from aelfast.ops.linear_cross_entropy import linear_cross_entropy
 from aelfast.text.batches import Batch, Tokens
 from aelfast.text.vocabulary import GO, PAD
@@ -128,15 +129,17 @@ class Generator(nn.Module, ABC):
         """The output layer, for as long as it stays unchanged."""
         return freeze(self.projection.weight, self.projection.bias, dtype)
 
-    def loss(self, batch: Batch, output: FrozenProjection | None = None) -> tuple[Tensor, int]:
+    def loss(
+        self, batch: Batch, output: FrozenProjection | None = None, candidates: Candidates | None = None
+    ) -> tuple[Tensor, int]:
         """The replies' summed negative log-likelihood, and their number of tokens.
 
-        With the frozen `output`, there is no dropout before it.
+        With the frozen `output`, there is no dropout before it. With `candidates`, it is a sampled softmax's.
         """
         features, targets = self._predict(batch)
         if output is not None:
             return output.loss(features, targets.data), len(features)
-        return self.cross_entropy(features, targets.data), len(features)
+        return self.cross_entropy(features, targets.data, candidates), len(features)
 
     def score(self, batch: Batch, output: FrozenProjection | None = None) -> Scored:
         """The log-probability of every word of every reply, under the frozen `output` if there is one."""
@@ -146,12 +149,17 @@ class Generator(nn.Module, ABC):
         steps = batch.reply.ids.shape[1]
         return Scored(pad(with_data(targets, log_probs), steps), pad(with_data(targets, features), steps))
 
-    def cross_entropy(self, features: Tensor, targets: Tensor) -> Tensor:
+    def cross_entropy(self, features: Tensor, targets: Tensor, candidates: Candidates | None) -> Tensor:
         """The summed loss of `targets` (N,) under `features` (N, F). A target of `PAD` costs nothing."""
-        weight, bias = self.projection.weight, self.projection.bias
-        return linear_cross_entropy(
-            self.dropout(features), weight, targets, linear_bias=bias, reduction="sum", ignore_index=PAD
-        )
+        features, weight, bias = self.dropout(features), self.projection.weight, self.projection.bias
+        options: dict[str, Any] = {"reduction": "sum", "ignore_index": PAD}
+        if candidates is None:
+            return linear_cross_entropy(features, weight, targets, linear_bias=bias, **options)
+        return sampled_cross_entropy(features, weight, bias, targets, candidates, **options)
+
+    def tables(self) -> list[Tensor]:
+        """The parameters that have a row for each word."""
+        return list(dict.fromkeys([self.embedding.weight, self.projection.weight, self.projection.bias]))
 
     def look_up(self, batch: Batch) -> tuple[PackedSequence, PackedSequence, PackedSequence]:
         """The queries' embeddings, the decoder's embedded inputs, and its targets."""

@@ -6,6 +6,7 @@ from aelfast.nn.decoder import AELDecoder, PackedDecoder, Rollout
 from aelfast.nn.embedding import ApproximateEmbedding
 from aelfast.nn.gru import GRU
 from aelfast.nn.loss import LinearCrossEntropyLoss
+from aelfast.nn.sampled_loss import SampledCrossEntropyLoss
 
 __all__ = [
     "GRU",
@@ -16,5 +17,6 @@ __all__ = [
     "Memory",
     "PackedDecoder",
     "Rollout",
+    "SampledCrossEntropyLoss",
     "functional",
 ]

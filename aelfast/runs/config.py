@@ -28,6 +28,8 @@ class TrainingConfig(Checked):
     max_steps: Count = 0
     # Validate on the training pairs, so that the model that recalls them best is kept.
     by_heart: bool = False
+    # The likelihood stages' loss. "auto" is the sampled softmax on a CPU, if the vocabulary is large enough.
+    softmax: Literal["auto", "sampled", "full"] = "auto"
     valid_pairs: Positive = 5000
     valid_replies: Positive = 1000
     # With --from, add the data's new words to that run's vocabulary.

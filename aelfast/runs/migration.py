@@ -16,6 +16,7 @@ VERSIONS = range(1, FORMAT_VERSION + 1)
 ADDED: dict[int, dict[str, Any]] = {
     2: {"ael.search_count": 0.0},
     3: {
+        "training.softmax": "full",
         "training.grow_vocabulary": False,
         "training.min_held_out": 0,
     },

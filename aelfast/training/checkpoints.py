@@ -36,6 +36,8 @@ class Progress:
     skips: int = 0
     # Why the stage ended before its last step.
     halted: str = ""
+    # Whether the stage began with the sampled softmax, which it then keeps on any device.
+    sampled: bool = False
 
     def at_stage(self, stage: int) -> "Progress":
         return Progress(stage, self.seconds, self.log_size, self.outcomes, self.tuned)

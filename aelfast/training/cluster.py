@@ -19,6 +19,7 @@ from tqdm import tqdm
 
 from aelfast import kernels
 from aelfast.errors import UserError
+from aelfast.optim.gradients import coalesce
 from aelfast.runs.config import MachineConfig
 from aelfast.terminal import say
 
@@ -96,6 +97,14 @@ class Cluster:
         """The sum over the processes."""
         return self.accelerator.reduce(values, "sum") if self.size > 1 else values
 
+    def mean_of_rows(self, gradient: Tensor) -> Tensor:
+        """The mean of a sparse `gradient` over the processes. NCCL cannot reduce one, only gather."""
+        gradient, accelerator = coalesce(gradient), self.accelerator
+        ids = accelerator.gather(accelerator.pad_across_processes(gradient.indices()[0], pad_index=-1))
+        values = accelerator.gather(accelerator.pad_across_processes(gradient.values() / self.size))
+        real = ids >= 0
+        return torch.sparse_coo_tensor(ids[None, real], values[real], gradient.shape, check_invariants=False)
+
     def sum(self, values: Tensor) -> list[float]:
         return self.total(values).tolist()
 
@@ -115,12 +124,16 @@ def _leave() -> None:
 
 
 class Backward:
-    """Runs losses forward and backward, and sums their gradients over the processes."""
+    """Runs losses forward and backward, and sums the gradients of `parameters` over the processes.
 
-    def __init__(self, cluster: Cluster, networks: nn.Module) -> None:
-        self.cluster = cluster
-        self.objective: nn.Module = _Objective(networks)
-        if cluster.size > 1 and any(parameter.requires_grad for parameter in networks.parameters()):
+    DDP does that for all but the `tables`, whose gradients are sparse: only their touched rows are sent.
+    """
+
+    def __init__(self, cluster: Cluster, parameters: Sequence[Tensor], tables: Sequence[Tensor]) -> None:
+        self.cluster, self.tables = cluster, tables
+        dense = [parameter for parameter in parameters if parameter not in set(tables)]
+        self.objective: nn.Module = _Objective(dense)
+        if cluster.size > 1 and dense:
             self.objective = cluster.accelerator.prepare_model(self.objective)
             # Collects the wrapper of the stage before, and drops Accelerate's hold on this one.
             cluster.accelerator.free_memory()
@@ -128,20 +141,23 @@ class Backward:
     def __call__(self, compute: Callable[[], Losses], weight: float, *, last: bool) -> Losses:
         """Add `weight` times the gradient of `compute()["loss"]`. The `last` call of a step communicates."""
         cluster = self.cluster
-        with nullcontext() if last else cluster.accelerator.no_sync(self.objective):
+        with nullcontext() if last or cluster.size == 1 else cluster.accelerator.no_sync(self.objective):
             with cluster.autocast():
                 losses = self.objective(compute)
             # DDP averages over the processes, but each loss is already its share of the whole batch's.
             (losses["loss"] * (weight * cluster.size)).backward()
+        if last and cluster.size > 1:
+            for table in self.tables:
+                table.grad = None if table.grad is None else cluster.mean_of_rows(table.grad)
         return {name: value.detach().float() * weight for name, value in losses.items()}
 
 
 class _Objective(nn.Module):
-    """Any loss as a module's forward pass, which is what DDP watches."""
+    """Any loss as the forward pass of a module with `parameters`, which is what DDP watches."""
 
-    def __init__(self, networks: nn.Module) -> None:
+    def __init__(self, parameters: Sequence[Tensor]) -> None:
         super().__init__()
-        self.networks = networks
+        self.watched = nn.ParameterList(parameters)
 
     def forward(self, compute: Callable[[], Losses]) -> Losses:
         return {name: value if name == "loss" else value.detach() for name, value in compute().items()}

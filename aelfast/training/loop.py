@@ -3,13 +3,14 @@
 import time
 from collections import defaultdict
 
+import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from aelfast.errors import UserError
 from aelfast.training.checkpoints import Checkpoint, Progress
 from aelfast.training.cluster import Cluster
 from aelfast.training.interrupts import Interrupts
+from aelfast.training.meter import Meter
 from aelfast.training.output import Output
 from aelfast.training.stages.base import Stage, describe
 from aelfast.training.steps import Result, Stepper
@@ -32,7 +33,8 @@ class Loop:
     ) -> None:
         self.stage, self.cluster, self.output, self.interrupts = stage, cluster, output, interrupts
         self.progress: Progress = checkpoint.progress
-        self.stepper = Stepper(stage, cluster)
+        self.stepper = Stepper(stage, cluster, self.progress.sampled if self.progress.step else None)
+        self.progress.sampled = stage.sampled
         for name, optimizer in self.stepper.optimizers.items():
             optimizer.load_state(checkpoint.parts.get(name, {}))
         for name, saved in checkpoint.parts.get("memory", {}).items():
@@ -42,26 +44,23 @@ class Loop:
         self._window: list[Result] = []
         self._busy = 0.0
         self._clock = time.monotonic()
-        self._next_save = self._clock + stage.config.machine.checkpoint_seconds
+        self._plan_save(0.0)
 
     def run(self) -> str:
         """Train, leave the best weights in the networks, and say how it went."""
         stage, progress = self.stage, self.progress
-        validate_every = stage.settings.validate_every or max(self.total // 20, 50)
+        if stage.sampled:
+            self.cluster.say(f"{stage.name}: training on a sampled softmax; validation is exact")
         if not progress.step:
             self.save()
             if stage.judges_start:
                 self.validate()
-        hidden = None if self.output else True  # None hides the bar unless there is a terminal
-        with tqdm(
-            desc=stage.name, initial=progress.step, total=self.total, disable=hidden, leave=False
-        ) as bar:
+        with Meter(stage.name, progress.step, self.total, self.cluster) as meter:
             while progress.step < self.total and not progress.halted:
                 self.step()
-                bar.update()
-                due = progress.step % validate_every == 0 or progress.step == self.total
-                if due or progress.step % stage.config.machine.log_every == 0:
-                    bar.set_postfix_str(self.log_window(), refresh=False)
+                due = progress.step == self.total or stage.validates_at(progress.step, self.total)
+                logged = due or progress.step % stage.config.machine.log_every == 0
+                meter.update(self.log_window() if logged else "")
                 if due:
                     self.validate()
                 self.save_if_due()
@@ -109,6 +108,7 @@ class Loop:
 
     def validate(self) -> None:
         stage, progress = self.stage, self.progress
+        self.stepper.catch_up()
         stage.networks.eval()
         scores = stage.validate(progress.step)
         self._log("valid", scores)
@@ -126,10 +126,13 @@ class Loop:
             progress.start = scores
         if improved:
             progress.best, progress.best_step = scores, progress.step
-            trained = {name: p for name, p in stage.networks.named_parameters() if p.requires_grad}
-            self.best = {name: parameter.detach().to("cpu", copy=True) for name, parameter in trained.items()}
+            for name, parameter in stage.networks.named_parameters():
+                if parameter.requires_grad:
+                    if name not in self.best:
+                        self.best[name] = torch.empty_like(parameter, device="cpu")
+                    self.best[name].copy_(parameter.detach())
             if self.output:
-                self.output.publish(stage.networks.state_dict())
+                self.output.publish(stage.networks.state_dict() | self.best)
         elif stage.collapsed(scores, progress):
             progress.halted = "the generator collapsed"
         elif 0 < stage.settings.patience <= progress.stalls and progress.step < self.total:
@@ -157,10 +160,15 @@ class Loop:
             "memory": self.stage.memory(),
         }
         saved = self.output is not None and self.output.save(Checkpoint(self.progress, parts))
-        # A large model is saved less often, so that saving takes about a fiftieth of the time at most.
-        now, interval = time.monotonic(), self.stage.config.machine.checkpoint_seconds
-        self._next_save = now + min(max(interval, 50 * (now - started)), 40 * interval)
+        self._plan_save(time.monotonic() - started)
         return saved
+
+    def _plan_save(self, taken: float) -> None:
+        """A large model is saved less often, so that saving takes about a fiftieth of the time at most."""
+        # The weights, the best ones and Adam's two moments, at about a gigabyte a second.
+        size = sum(p.nbytes * (4 if p.requires_grad else 1) for p in self.stage.networks.parameters())
+        interval = self.stage.config.machine.checkpoint_seconds
+        self._next_save = time.monotonic() + min(max(interval, 50 * max(taken, size / 1e9)), 40 * interval)
 
     def _log(self, split: str, values: dict[str, float]) -> None:
         self._tick()

@@ -1,51 +1,67 @@
-"""A fused optimiser with gradient clipping, arranged to pass over the large tables as seldom as it can."""
+"""One network's optimiser, with clipping. Making a torch.optim.Optimizer would import the compiler."""
 
-import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.optim.sgd import sgd
 
+from aelfast.optim.lazy_adam import BETAS, EPS, catch_up_parameters, restore_state, step_parameters
+from aelfast.optim.rows import State
 from aelfast.runs.config import StageConfig
 
 
 class Optimizer:
-    """Adam or SGD on one network's parameters. `tables` are embeddings that every step uses."""
+    """Adam or SGD on `parameters`. A sparse gradient gets a lazy step, which touches only its rows.
+
+    The parameters in `kept` get dense steps all the same: their sparse gradients are added into dense ones
+    that stay, in place of a new table at every step.
+    """
 
     def __init__(
-        self,
-        parameters: Iterable[nn.Parameter],
-        rate: float,
-        settings: StageConfig,
-        tables: Iterable[nn.Embedding] = (),
+        self, parameters: Iterable[Tensor], rate: float, settings: StageConfig, kept: Collection[Tensor] = ()
     ) -> None:
         self.parameters = list(parameters)
-        self.rate, self.clip = rate, settings.clip
-        kind = torch.optim.Adam if settings.optimizer == "adam" else torch.optim.SGD
-        self.inner = kind(self.parameters, lr=rate, fused=True)
-        # A sparse gradient is added into a dense one that stays, in place of a new table at every step.
-        self._kept = set()
-        for table in tables:
-            table.sparse, table.weight.grad = True, torch.zeros_like(table.weight)
-            self._kept.add(table.weight)
+        self.rate, self.clip, self.adam = rate, settings.clip, settings.optimizer == "adam"
+        self.states: dict[Tensor, State] = {parameter: {} for parameter in self.parameters}
+        self._kept = set(kept) & set(self.parameters)
+        for table in self._kept:
+            table.grad = torch.zeros_like(table)
 
-    def gradient_norm(self) -> float:
-        gradients = [p.grad.reshape(-1) for p in self.parameters if p.grad is not None]
-        return math.sqrt(sum(torch.dot(gradient, gradient) for gradient in gradients))
-
-    def step(self, norm: float, rate_share: float) -> None:
-        """Update the parameters that have a gradient, whose norm is `norm`."""
-        # A fused step divides by `grad_scale` as it reads the gradient, so clipping costs no pass of its own.
-        scale = (
-            torch.tensor(norm / self.clip, device=self.parameters[0].device) if 0 < self.clip < norm else None
-        )
-        vars(self.inner)["grad_scale"] = scale
-        self.inner.param_groups[0]["lr"] = self.rate * rate_share
-        self.inner.step()
+    @torch.no_grad()
+    def step(self, norm: Tensor, rate_share: float, skip: Tensor) -> None:
+        """Unless `skip`, update the parameters that have a gradient, whose norm is `norm`."""
+        # A fused step divides by `scale` as it reads the gradient, so clipping costs no pass of its own.
+        scale = (norm / self.clip).clamp(min=1.0) if self.clip else None
+        if norm.is_cpu and scale == 1:  # It would also write the gradient back.
+            scale = None
+        if self.adam:
+            step_parameters(self.states, self.rate * rate_share, BETAS, EPS, scale, skip.float())
+        else:
+            self._sgd(self.rate * rate_share, scale, skip.float())
         # The momentum of a word that stays unused decays into denormal numbers, which CPUs handle slowly.
-        for state in map(self.inner.state.get, self._kept):
-            if state and "exp_avg" in state and state["step"] % 100 == 0:
+        for state in map(self.states.get, self._kept):
+            if state and state["step"] % 100 == 0:
                 torch.hardshrink(state["exp_avg"], 1e-25, out=state["exp_avg"])
+
+    def _sgd(self, rate: float, scale: Tensor | None, skip: Tensor) -> None:
+        dense, gradients = [], []
+        for parameter in self.parameters:
+            if parameter.grad is None:
+                continue
+            if not parameter.grad.is_sparse:
+                dense.append(parameter)
+                gradients.append(parameter.grad)
+            elif not skip:
+                parameter.add_(parameter.grad, alpha=-rate if scale is None else -rate / float(scale))
+        sgd(
+            dense, gradients, [None] * len(dense), fused=True, grad_scale=scale, found_inf=skip,
+            weight_decay=0.0, momentum=0.0, lr=rate, dampening=0.0, nesterov=False, maximize=False,
+        )  # fmt: skip
+
+    @torch.no_grad()
+    def catch_up(self) -> None:
+        catch_up_parameters(self.states, BETAS, EPS)
 
     def zero_grad(self) -> None:
         for parameter in self.parameters:
@@ -54,12 +70,13 @@ class Optimizer:
             )
 
     def state(self) -> dict[str, Tensor]:
-        states = self.inner.state_dict()["state"]
-        return {f"{index}.{name}": value for index, state in states.items() for name, value in state.items()}
+        states = enumerate(self.states.values())
+        return {f"{index}.{name}": value for index, state in states for name, value in state.items()}
 
     def load_state(self, tensors: dict[str, Tensor]) -> None:
-        states: dict[int, dict[str, Tensor]] = {}
+        states: dict[int, State] = {}
         for key, value in tensors.items():
             index, name = key.split(".")
             states.setdefault(int(index), {})[name] = value
-        self.inner.load_state_dict(self.inner.state_dict() | {"state": states})
+        for number, state in states.items():
+            self.states[self.parameters[number]] = restore_state(self.parameters[number], state)

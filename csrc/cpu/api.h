@@ -86,6 +86,11 @@ struct TraceGradients {
   Matrix projected, recurrent, outputs, first_input, state;
 };
 
+// A table, and Adam's running means of its gradient and of that gradient's square.
+struct Moments {
+  Matrix weight, mean, square;
+};
+
 // What packing adds to a frozen table: see aelfast/kernels/packing.py. Each has a row for each tile of the tail.
 struct Coarse {
   Matrix means, sizes, across, down;
@@ -126,6 +131,8 @@ struct Kernels {
   void (*linear)(int threads, Matrix input, bool input_flipped, Matrix weight, bool weight_flipped, Matrix bias,
                  Matrix out);
   void (*scaled)(int threads, Matrix from, float factor, Matrix to);
+  void (*adam_rows)(int threads, Moments, Matrix ids, Matrix missed, Matrix grad, float step_size, float rate1,
+                    float rate2, float eps, float grad_factor);
   // Only where there is a bfloat16 dot product. The loss gives each row's own gradient, and ignores no row.
   Paths (*packed_loss)(int threads, Matrix hidden, Projection, Coarse, Matrix target, Matrix loss, Matrix d_hidden);
   Paths (*packed_topk)(int threads, Matrix hidden, Projection, Coarse, Matrix log_probs, Matrix ids);

@@ -1,5 +1,6 @@
 // Compiled once for each instruction set, with AELFAST_SET as its name. Nothing here or in the headers uses the
 // C++ standard library, whose inline functions the linker would share between the sets.
+#include "adam.h"
 #include "choose.h"
 #include "cross_entropy.h"
 #include "linear.h"
@@ -16,7 +17,7 @@ namespace {
 template <class E>
 constexpr Kernels kKernels = {
     soft_embed<E>, soft_embed_backward<E>, cross_entropy<E>, topk<E>, sample<E>, scan<E>, scan_backward<E>,
-    rollout<E>,    rollout_backward<E>,    linear<E>,        scaled,
+    rollout<E>,    rollout_backward<E>,    linear<E>,        scaled,  adam_rows,
 };
 
 #ifdef __AVX512BF16__

@@ -143,6 +143,7 @@ PYBIND11_MODULE(_cpu, module) {
       .def("rollout_backward", method(&Kernels::rollout_backward))
       .def("linear", method(&Kernels::linear))
       .def("scaled", method(&Kernels::scaled))
+      .def("adam_rows", method(&Kernels::adam_rows))
       .def("packed_loss", method(&Kernels::packed_loss))
       .def("packed_topk", method(&Kernels::packed_topk))
       .def("packed_sample", method(&Kernels::packed_sample));

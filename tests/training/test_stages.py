@@ -1,18 +1,15 @@
 """The stages' losses and the optimiser, against plain transcriptions."""
 
-import copy
-
 import numpy as np
 import pytest
 import torch
 
 from aelfast.runs import Run
-from aelfast.runs.config import GuardConfig, MachineConfig, StageConfig
+from aelfast.runs.config import GuardConfig, MachineConfig
 from aelfast.text.batches import Batch, Tokens
 from aelfast.text.vocabulary import END, UNK
 from aelfast.training import guard
 from aelfast.training.cluster import Cluster
-from aelfast.training.optimizer import Optimizer
 from aelfast.training.stages.ael import Ael
 from aelfast.training.stages.base import Totals
 from aelfast.training.stages.likelihood import drop_words
@@ -41,41 +38,12 @@ def test_replies_of_1_and_20_tokens_give_one_gradient_however_they_are_accumulat
     for parts in (1, 2, 3):
         stepper = make_stage(tmp_path, recipe, name, QUIET | {"machine.accumulate": parts}, pairs)
         losses, _ = stepper.add_gradients(stepper.stage.phases(4)[0], np.arange(2))
-        found.append((losses, gradients(stepper.stage.networks)))
+        found.append(
+            ({name: float(value) for name, value in losses.items()}, gradients(stepper.stage.networks))
+        )
     for losses, accumulated in found[1:]:
         assert losses == pytest.approx(found[0][0], rel=1e-5)
         assert_same_gradients(accumulated, found[0][1])
-
-
-@pytest.mark.parametrize("kind", ["adam", "sgd"])
-@pytest.mark.parametrize("clip", [0.01, 1000.0])
-def test_the_optimiser_equals_clipping_and_a_plain_step(kind, clip):
-    torch.manual_seed(0)
-    ours = torch.nn.Sequential(torch.nn.Embedding(50, 6), torch.nn.Linear(6, 3))
-    plain = copy.deepcopy(ours)
-    optimizer = Optimizer(ours.parameters(), 0.1, StageConfig(optimizer=kind, clip=clip), [ours[0]])
-    stock = (torch.optim.Adam if kind == "adam" else torch.optim.SGD)(plain.parameters(), lr=0.05)
-    for scale, ids in zip([1, 30, 0.1, 5], torch.randint(50, (4, 20)), strict=True):
-        for network in (ours, plain):
-            (scale * network(ids).square().mean()).backward()
-        optimizer.step(optimizer.gradient_norm(), 0.5)
-        optimizer.zero_grad()
-        torch.nn.utils.clip_grad_norm_(plain.parameters(), clip)
-        stock.step()
-        stock.zero_grad()
-    torch.testing.assert_close(ours.state_dict(), plain.state_dict(), rtol=1e-4, atol=1e-5)
-
-
-def test_an_unused_words_momentum_ends_at_zero_and_is_never_denormal():
-    table = torch.nn.Embedding(2, 3)
-    optimizer = Optimizer(table.parameters(), 1e-3, StageConfig(), [table])
-    for step in range(1000):
-        table(torch.tensor([min(step, 1)])).sum().backward()
-        optimizer.step(optimizer.gradient_norm(), 1.0)
-        optimizer.zero_grad()
-        momentum = optimizer.inner.state[table.weight]["exp_avg"][0, 0]
-        assert momentum == 0 or momentum > torch.finfo().tiny
-    assert momentum == 0
 
 
 @pytest.mark.parametrize("recipe", ["gan-ael", "gan-ael-paper"])

@@ -1,6 +1,7 @@
 """The SIMD C++ back end for CPUs."""
 
 from aelfast.kernels.native import packed, recurrences, sweeps
+from aelfast.kernels.native.adam import adam_rows
 from aelfast.kernels.native.binding import (
     FALLBACK,
     INT8,
@@ -15,6 +16,7 @@ from aelfast.kernels.native.dense import linear, scaled
 __all__ = [
     "FALLBACK",
     "INT8",
+    "adam_rows",
     "empty_cache",
     "instruction_set",
     "instruction_sets",

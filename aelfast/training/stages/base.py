@@ -2,12 +2,14 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import ClassVar, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from aelfast.models import Networks
+from aelfast.nn.sampled_loss import Candidates
 from aelfast.runs import Config
 from aelfast.runs.config import StageConfig
 from aelfast.text.batches import Batch
@@ -26,6 +28,11 @@ class Totals(NamedTuple):
     reply_tokens: int
     # In a process that has no share of the batch, and repeats another's to no effect.
     spare: bool = False
+    # The whole batch's parts, on the host, and the number of pairs before this part.
+    parts: Sequence[Batch] = ()
+    offset: int = 0
+    # For a sampled softmax, the words that all the parts share.
+    candidates: Candidates | None = None
 
     @classmethod
     def of(cls, parts: list[Batch]) -> "Totals":
@@ -33,16 +40,22 @@ class Totals(NamedTuple):
             sum(len(part.query.lengths) for part in parts),
             sum(int(part.query.lengths.sum()) for part in parts),
             sum(int(part.reply.lengths.sum()) for part in parts),
+            parts=parts,
         )
+
+
+Loss = Callable[[Batch, Totals], Losses]
 
 
 class Phase(NamedTuple):
     """A batch of `pairs` through `loss`. Its entry "loss" is minimised, and all are logged."""
 
-    loss: Callable[[Batch, Totals], Losses]
+    loss: Loss
     pairs: PairSet
     # If not, the gradient is added to the next phase's.
     update: bool = True
+    # For a sampled softmax, draws the candidates of a whole batch from its parts.
+    draw: Callable[[list[Batch], torch.Generator], Candidates] | None = None
 
 
 class Group(NamedTuple):
@@ -57,6 +70,8 @@ class Stage(ABC):
     # Whether dropout is on, and whether the weights that the stage starts with compete to be kept.
     dropout: ClassVar[bool] = True
     judges_start: ClassVar[bool] = False
+    # Whether the softmax is sampled, and so the tables' gradients are sparse.
+    sampled = False
 
     def __init__(self, config: Config, networks: Networks, corpus: Corpus, validation: Validation) -> None:
         self.config, self.networks, self.corpus, self.validation = config, networks, corpus, validation
@@ -76,9 +91,21 @@ class Stage(ABC):
         steps = math.ceil(settings.epochs * self.pairs.steps_per_epoch(settings.batch_size))
         return min(max(steps, settings.min_steps, 1), settings.max_steps or 10**18)
 
+    def prefers_sampling(self, device: torch.device) -> bool:
+        """Whether a stage that begins on `device` is to be `sampled`."""
+        return False
+
+    def validates_at(self, step: int, total: int) -> bool:
+        """Whether to validate after `step` of `total` steps. The last one always is."""
+        return step % (self.settings.validate_every or max(total // 20, 50)) == 0
+
     @abstractmethod
     def groups(self) -> dict[str, Group]:
         """What the stage trains. All else is frozen."""
+
+    def sparse_tables(self) -> list[Tensor]:
+        """The trained parameters whose gradients are sparse, and whose steps are therefore lazy."""
+        return []
 
     def begin(self) -> None:  # noqa: B027
         """Called before the first step or validation, once all that the stage does not train is frozen."""

@@ -1,5 +1,6 @@
 """The stages that maximise a likelihood under teacher forcing."""
 
+from functools import cached_property, partial
 from typing import cast
 
 import numpy as np
@@ -9,26 +10,34 @@ from torch import Tensor
 from aelfast.models import Generator
 from aelfast.models.attention import AttentionSeq2Seq
 from aelfast.nn.projection import FrozenProjection
+from aelfast.nn.sampled_loss import SAMPLES, Candidates, Sampler
 from aelfast.text.batches import Batch, Tokens
 from aelfast.text.pairs import PairSet
 from aelfast.text.vocabulary import END, PAD, UNK
 from aelfast.training.checkpoints import Scores
 from aelfast.training.cluster import Losses
-from aelfast.training.stages.base import Group, Phase, Stage, Totals
+from aelfast.training.stages.base import Group, Loss, Phase, Stage, Totals
+
+# With fewer words than this, the full softmax is as quick.
+FEWEST_SAMPLED_WORDS = 2 * SAMPLES
 
 
 def teacher_forced(
     model: Generator, batch: Batch, totals: Totals, output: FrozenProjection | None = None
 ) -> Losses:
     """The negative log-likelihood of the real replies, per token."""
-    nll = model.loss(batch, output)[0] / totals.reply_tokens
-    return {"loss": nll, "nll": nll}
+    return _likelihood(model.loss(batch, output, totals.candidates)[0] / totals.reply_tokens, totals)
+
+
+def _likelihood(nll: Tensor, totals: Totals) -> Losses:
+    """A sampled softmax only estimates the loss, so no perplexity is logged from it."""
+    return {"loss": nll} if totals.candidates else {"loss": nll, "nll": nll}
 
 
 def _as_language_models(generator: Generator, batch: Batch, totals: Totals) -> Tensor:
     """The same for the forward encoder and the decoder alone. A query's first word is not predicted."""
     tokens = totals.query_tokens - totals.pairs + totals.reply_tokens
-    return cast(AttentionSeq2Seq, generator).language_model_loss(batch)[0] / tokens
+    return cast(AttentionSeq2Seq, generator).language_model_loss(batch, totals.candidates)[0] / tokens
 
 
 def drop_words(queries: Tokens, share: float) -> Tokens:
@@ -48,8 +57,58 @@ class Likelihood(Stage):
     def groups(self) -> dict[str, Group]:
         return {"model": Group(list(self.model.parameters()), self.settings.learning_rate)}
 
+    def prefers_sampling(self, device: torch.device) -> bool:
+        if self.config.training.softmax != "auto":
+            return self.config.training.softmax == "sampled"
+        return device.type == "cpu" and len(self.corpus.codec) >= FEWEST_SAMPLED_WORDS
+
+    def sparse_tables(self) -> list[Tensor]:
+        return self.model.tables() if self.sampled else []
+
+    def begin(self) -> None:
+        if self.sampled:
+            # The bias knows the words that earlier data made likely, which this data may lack.
+            counts = torch.as_tensor(self.pairs.reply_counts())
+            self.frequencies = counts / counts.sum() + self.model.projection.bias.detach().cpu().softmax(0)
+
+    def memory(self) -> dict[str, Tensor]:
+        return {"frequencies": self.frequencies} if self.sampled else {}
+
+    @cached_property
+    def sampler(self) -> Sampler:
+        """Made at the first step, after a checkpoint has restored the frequencies."""
+        return Sampler(self.frequencies)
+
+    def phase(self, loss: Loss, pairs: PairSet, *, update: bool = True, queries: bool = False) -> Phase:
+        """With `queries`, the loss predicts their words too."""
+        return Phase(loss, pairs, update, partial(self._draw, queries) if self.sampled else None)
+
+    def _draw(self, queries: bool, parts: list[Batch], generator: torch.Generator) -> Candidates:
+        sides = [part.reply for part in parts] + [part.query for part in parts if queries]
+        return self.sampler.draw(torch.cat([side.ids.flatten() for side in sides]), generator)
+
     def phases(self, step: int) -> list[Phase]:
-        return [Phase(self.loss, self.pairs)]
+        return [self.phase(self.loss, self.pairs)]
+
+    def validates_at(self, step: int, total: int) -> bool:
+        """An exact validation can cost as much as hundreds of sampled steps. It gets a tenth of the work."""
+        if not self.sampled or self.settings.validate_every:
+            return super().validates_at(step, total)
+        gap, epoch = 10 * self._validation_steps, self.pairs.steps_per_epoch(self.settings.batch_size)
+        if (
+            step > epoch
+        ):  # Once the pairs repeat, the model may overfit, and its best point must not be missed.
+            gap = min(gap, epoch // 4)
+        gap = max(gap, total // 20, 50)
+        return step % gap == 0 and total - step >= gap // 2
+
+    @cached_property
+    def _validation_steps(self) -> int:
+        """A validation's multiplications, in training steps. A backward pass has twice the forward one's."""
+        words, width = self.model.projection.weight.shape
+        others = sum(p.numel() for p in self.model.parameters()) - sum(p.numel() for p in self.model.tables())
+        step = 3 * self.settings.batch_size * (others + min(SAMPLES, words) * width)
+        return len(self.validation.rows) * (others + words * width) // step
 
     def loss(self, batch: Batch, totals: Totals) -> Losses:
         return teacher_forced(self.model, batch, totals)
@@ -70,7 +129,7 @@ class Mle(Likelihood):
         if not self.config.mle.lm_weight:
             return super().phases(step)
         assert self.corpus.text is not None
-        return [Phase(self.lm_loss, self.corpus.text, update=False), *super().phases(step)]
+        return [self.phase(self.lm_loss, self.corpus.text, update=False, queries=True), *super().phases(step)]
 
     def loss(self, batch: Batch, totals: Totals) -> Losses:
         if share := self.config.mle.query_dropout:
@@ -117,9 +176,11 @@ class LanguageModelPretraining(OnText):
 
     name = "lm_pretraining"
 
+    def phases(self, step: int) -> list[Phase]:
+        return [self.phase(self.loss, self.pairs, queries=True)]
+
     def loss(self, batch: Batch, totals: Totals) -> Losses:
-        nll = _as_language_models(self.generator, batch, totals)
-        return {"loss": nll, "nll": nll}
+        return _likelihood(_as_language_models(self.generator, batch, totals), totals)
 
     def held_out_loss(self, rows: np.ndarray) -> tuple[Tensor, int]:
         return cast(AttentionSeq2Seq, self.generator).language_model_loss(self.validation.batch(rows))
