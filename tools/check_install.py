@@ -13,9 +13,12 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import tomllib
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
+
+from packaging.requirements import Requirement
 
 ROOT = Path(__file__).resolve().parents[1]
 COMPILERS = ("cc", "c++", "gcc", "g++", "clang", "clang++", "nvcc")
@@ -23,6 +26,18 @@ IMPORT_TIME = """import time, torch
 start = time.process_time()
 from aelfast import approximate_embedding
 print(time.process_time() - start)"""
+# Between them, these use every library that has a floor.
+FLOOR_TESTS = [
+    "tests/text/test_readers.py",
+    "tests/text/test_cache.py",
+    "tests/text/test_units.py",
+    "tests/evaluation/test_metrics.py",
+    "tests/evaluation/test_rate.py",
+    "tests/training/test_runs.py",
+    "tests/training/test_faults.py::test_two_trainers_cannot_write_one_folder",
+    "tests/training/test_faults.py::test_a_process_waits_for_as_long_as_another_tokenises",
+    "tests/training/test_recipes.py::test_both_logs_hold_what_there_is_to_watch",
+]
 
 
 def run(*command: object, cwd: Path | None = None, **environment: str) -> str:
@@ -50,6 +65,21 @@ def mirror(folders: Iterable[str], into: Path, without: tuple[str, ...]) -> Path
         if not entry.name.startswith(without) and not os.path.lexists(into / entry.name):
             (into / entry.name).symlink_to(entry)
     return into
+
+
+def floor_pins() -> list[str]:
+    """Each dependency at its lowest version, but for torch, triton and the extra that needs transformers."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = [
+        lines for name, lines in project["optional-dependencies"].items() if name not in ("dev", "encoder")
+    ]
+    pins = []
+    for requirement in (Requirement(line) for lines in (project["dependencies"], *extras) for line in lines):
+        floors = [clause.version for clause in requirement.specifier if clause.operator == ">="]
+        require(floors, f"{requirement.name} has no floor")
+        if requirement.name not in ("torch", "triton"):
+            pins.append(f"{requirement.name}=={floors[0]}")
+    return pins
 
 
 class Machine:
@@ -130,6 +160,26 @@ class Checks:
         print(f"== start\nan op's import: {importing * 1e3:.0f} ms; aelfast --help: {helping * 1e3:.0f} ms")
         require(importing < 0.1 and helping < 0.5, "the limits are 100 ms and 500 ms")
 
+    def floors(self) -> None:
+        """This working tree, as it is built, on the lowest versions that pyproject.toml allows."""
+        pins, libraries, folder = floor_pins(), self.work / "floors", self.work / "floors-runs"
+        for stale in (libraries, folder):
+            shutil.rmtree(stale, ignore_errors=True)
+        folder.mkdir()
+        environment = {"PYTHONPATH": f"{libraries}:{ROOT}", "AELFAST_CACHE": str(folder / "cache")}
+
+        def python(*words: object, cwd: Path = folder) -> str:
+            return run(sys.executable, "-m", *words, cwd=cwd, **environment)
+
+        python("pip", "install", "--no-deps", "--no-compile", "--target", libraries, *pins)
+        (folder / "queries.txt").write_text("How are you?\n")
+        python("aelfast", "train", "gan-ael", "demo", "--max-steps", 3, "--out", "run")
+        require(python("aelfast", "generate", "run", "queries.txt").strip(), "generate gave no reply")
+        python("aelfast", "evaluate", "run", "demo", "--limit", 50)
+        python("aelfast", "compare", "run", "--data", "demo", "--limit", 50, "--out", "report.html")
+        tests = python("pytest", "-q", "-p", "no:benchmark", *FLOOR_TESTS, cwd=ROOT)
+        print(f"== floors\n{' '.join(pins)}\n{tests.splitlines()[-1]}")
+
     def sdist(self) -> None:
         """Without nvcc."""
         machine = Machine(self.work / "sdist", tools=("nvcc",))
@@ -159,7 +209,7 @@ class Checks:
 
 
 def main() -> None:
-    names = ["wheel", "start", "sdist", "git", "bare", "clang"]
+    names = ["wheel", "start", "floors", "sdist", "git", "bare", "clang"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=names, default=names)
     parser.add_argument(
