@@ -47,6 +47,13 @@ class Scored(NamedTuple):
     features: Tensor
 
 
+def teacher_forcing(replies: Tokens) -> tuple[PackedSequence, PackedSequence]:
+    """The ids that the decoder reads, and those that it is to predict."""
+    previous = F.pad(replies.ids[:, :-1], (1, 0), value=GO)
+    both = pack(torch.stack([previous, replies.ids], dim=2), replies.lengths)
+    return with_data(both, both.data[:, 0]), with_data(both, both.data[:, 1])
+
+
 class TiedProjection(nn.Module):
     """An output layer whose weight is the embedding table, which a state dict then holds only once."""
 
@@ -164,16 +171,11 @@ class Generator(nn.Module, ABC):
     def look_up(self, batch: Batch) -> tuple[PackedSequence, PackedSequence, PackedSequence]:
         """The queries' embeddings, the decoder's embedded inputs, and its targets."""
         query = pack(batch.query.ids, batch.query.lengths)
-        previous = F.pad(batch.reply.ids[:, :-1], (1, 0), value=GO)
-        reply = pack(torch.stack([previous, batch.reply.ids], dim=2), batch.reply.lengths)
+        previous, targets = teacher_forcing(batch.reply)
         # Each call of the embedding costs a gradient the size of the table, so there is one for both sides.
-        embedded = self.embedding(torch.cat([query.data, reply.data[:, 0]]))
-        words, inputs = embedded.split([len(query.data), len(reply.data)])
-        return (
-            with_data(query, words),
-            with_data(reply, self.dropout(inputs)),
-            with_data(reply, reply.data[:, 1]),
-        )
+        embedded = self.embedding(torch.cat([query.data, previous.data]))
+        words, inputs = embedded.split([len(query.data), len(previous.data)])
+        return with_data(query, words), with_data(previous, self.dropout(inputs)), targets
 
     def _predict(self, batch: Batch) -> tuple[Tensor, PackedSequence]:
         words, inputs, targets = self.look_up(batch)

@@ -2,18 +2,22 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from aelfast.models.config import ModelConfig
-from aelfast.models.generator import Generator, Replier, State
-from aelfast.models.sequences import with_data
+from aelfast.models.generator import Generator, Replier, State, teacher_forcing
+from aelfast.models.sequences import pack, with_data
+from aelfast.models.word_types import WordTypes
 from aelfast.nn import GRU, AELDecoder, PackedDecoder, Rollout
-from aelfast.nn.functional import gru
-from aelfast.text.batches import Tokens
+from aelfast.nn.functional import cell_parameters, gru
+from aelfast.ops._checks import autocast
+from aelfast.ops.linear import linear
+from aelfast.ops.scan import scan
+from aelfast.text.batches import Batch, Tokens
 from aelfast.text.vocabulary import END, GO
 
 
@@ -71,3 +75,29 @@ class Seq2Seq(LanguageModel):
     def encode(self, words: PackedSequence, queries: Tokens) -> State:
         _, last = self.encoder(with_data(words, self.dropout(words.data)))
         return State(last[0])
+
+    def _predict(self, batch: Batch) -> tuple[Tensor, PackedSequence]:
+        """Without dropout, a word's share of the gates is the same wherever it stands.
+
+        That product is most of a GRU's arithmetic, and only about a third of a batch's words are distinct.
+        A GPU would have to wait for the host to find them.
+        """
+        if not batch.query.ids.is_cpu or (self.training and self.dropout.p):
+            return super()._predict(batch)
+        query, (previous, targets) = pack(batch.query.ids, batch.query.lengths), teacher_forcing(batch.reply)
+        heard, said = WordTypes.of(query.data), WordTypes.of(previous.data)
+        embedded = autocast(self.embedding(torch.cat([heard.ids, said.ids])))
+        words, inputs = embedded.split([len(heard.ids), len(said.ids)])
+        state = embedded.new_zeros(len(batch.query.ids), self.cell.hidden_size)
+        state = _read(self.encoder, "_l0", query, heard, words, state)[1]
+        state = state.index_select(0, cast(Tensor, query.unsorted_indices)[previous.sorted_indices])
+        return _read(self.cell, "", previous, said, inputs, state)[0], targets
+
+
+def _read(
+    owner: nn.Module, suffix: str, tokens: PackedSequence, types: WordTypes, embedded: Tensor, state: Tensor
+) -> tuple[Tensor, Tensor]:
+    """A GRU's states (N, H) and last states (B, H), from the `embedded` types (U, D) of its `tokens`."""
+    weight_ih, weight_hh, bias_ih, bias_hh = cell_parameters(owner, embedded.shape[1], state, suffix)
+    projected = types.spread(linear(embedded, weight_ih, bias_ih))
+    return scan(projected, tokens.batch_sizes, state, weight_hh, bias_hh)[:2]
