@@ -15,13 +15,14 @@ class Attending {
     keys_ = attention.keys.slice(first, length), values_ = attention.values.slice(first, length);
   }
 
-  // Writes the weights, zero past the length, and adds their sum of the values to `projected`.
-  void forward(const Row query, float* weights, Index positions, const Row projected) const {
+  // Writes the weights, zero past the length, and adds their sum of the values to `projected`. Both rows are float32.
+  AELFAST_FLAT void forward(const Row query, float* weights, Index positions, const Row projected) const {
     float peak = -kInfinity, total = 0;
     for (Index s = 0; s < length; ++s) {
-      const Row key(keys_, s);
       Vec energy = {};
-      for (Index i = 0; i < query.size; i += kLanes) energy += score_.get(i) * Math::tanh(key.get(i) + query.get(i));
+      for_units(s, [&](auto at, DType dtype, Vec key) {
+        energy += at(score_, dtype).get(0) * Math::tanh(key + at(query, DType::f32).get(0));
+      });
       weights[s] = sum(energy);
       peak = weights[s] > peak ? weights[s] : peak;
     }
@@ -32,9 +33,10 @@ class Attending {
     for (Index s = 0; s < length; ++s) add(Row(values_, s), projected, weights[s]);
   }
 
-  // Sets d_query, and adds to d_keys and d_score. `gains` is scratch for a number a position.
-  void backward(const Row query, const float* weights, const float* d_weights, const Row d_projected, const Row d_query,
-                const Matrix& d_keys, const Row d_score, float* gains) const {
+  // Sets d_query, and adds to d_keys and d_score. They are float32, and `query` has the keys' dtype. `gains` is
+  // scratch for a number a position.
+  AELFAST_FLAT void backward(const Row query, const float* weights, const float* d_weights, const Row d_projected,
+                             const Row d_query, const Matrix& d_keys, const Row d_score, float* gains) const {
     // Gains are measured from the heaviest position's, so that nothing cancels when the weights are sharp.
     Index heaviest = 0;
     for (Index s = 0; s < length; ++s) {
@@ -48,18 +50,29 @@ class Attending {
     d_query.fill([](Index) { return Vec{}; });
     for (Index s = 0; s < length; ++s) {
       const float d_energy = weights[s] * (gains[s] - mean);
-      const Row key(keys_, s), d_key(d_keys, first + s);
-      for (Index i = 0; i < query.size; i += kLanes) {
-        const Vec squashed = Math::tanh(key.get(i) + query.get(i));
-        const Vec d_sum = d_energy * score_.get(i) * (1.0f - squashed * squashed);
-        d_score.set(i, d_score.get(i) + d_energy * squashed);
-        d_query.set(i, d_query.get(i) + d_sum);
-        d_key.set(i, d_key.get(i) + d_sum);
-      }
+      const Row d_key(d_keys, first + s);
+      for_units(s, [&](auto at, DType dtype, Vec key) {
+        const Vec squashed = Math::tanh(key + at(query, dtype).get(0));
+        const Vec d_sum = d_energy * at(score_, dtype).get(0) * (1.0f - squashed * squashed);
+        const auto add = [&](const Row& to, Vec term) { at(to, DType::f32).set(0, at(to, DType::f32).get(0) + term); };
+        add(d_score, d_energy * squashed), add(d_query, d_sum), add(d_key, d_sum);
+      });
     }
   }
 
  private:
+  // Calls work(at, dtype, key) on each vector of position s's key. at(row, dtype) is the same part of another row.
+  template <class F>
+  void for_units(Index s, F work) const {
+    const Row key(keys_, s);
+    with_dtype(key.dtype, [&](DType known) {
+      for_vectors(key.size, [&](Index i, Index count) {
+        const auto at = [&](const Row& row, DType dtype) { return row.as(dtype).part(i, count); };
+        work(at, known, at(key, known).get(0));
+      });
+    });
+  }
+
   Index first, length;
   Matrix keys_, values_;
   const Row score_;

@@ -97,25 +97,28 @@ void scan_backward(int threads, Scan saved, Matrix sizes, Matrix weight, bool re
   const Buffer<float> scratch(left_size<E>(bands.rows, weight.rows), bands.parts),
       gains(saved.weights.cols, bands.parts);
 
+  // The gates' gradients pass through float32 scratch only if attention or the matmul would gain from the digits.
+  const bool wide = attention.keys || to.recurrent.dtype != E::kDType;
+
   parallel(threads, bands.parts, [&](Index part) {
-    const Matrix d_state = d_states(part), d_recurrent = d_recurrents(part);
-    const Row d_input(d_inputs(part), 0);
+    const Matrix d_state = d_states(part);
     for (Index band = part; band < bands.count; band += bands.parts) {
       copy(bands.of(band, upstream.last, sequences), d_state);
       bands.for_steps(band, !reverse, [&](auto at) {
         const Matrix grad = at(upstream.outputs), previous = at(saved.previous), gates = at(saved.gates);
-        const Matrix d_projected = at(to.projected);
+        const Matrix d_projected = at(to.projected), d_recurrent = wide ? d_recurrents(part) : at(to.recurrent);
         for (Index r = 0; r < grad.rows; ++r) {
+          const Row d_input = wide ? Row(d_inputs(part), 0) : Row(d_projected, r);
           add(Row(grad, r), Row(d_state, r));
           cell_backward(Row(gates, r), Row(previous, r), Row(d_state, r), d_input, Row(d_recurrent, r));
-          copy(d_input, Row(d_projected, r));
+          if (wide) copy(d_input, Row(d_projected, r));
           if (const Index sequence = band + r * bands.count; attention.keys)
             Attending(attention, sequence)
                 .backward(Row(gates, r).part(4 * width, query), &at(saved.weights).template at<float>(r),
                           &at(upstream.weights).template at<float>(r), d_input,
                           Row(d_recurrent, r).part(3 * width, query), to.keys, Row(to.score, sequence), gains(part));
         }
-        copy(d_recurrent, at(to.recurrent));
+        if (wide) copy(d_recurrent, at(to.recurrent));
         matmul<E>(d_recurrent.slice(0, grad.rows), packed, into(d_state, true), scratch(part));
       });
       copy(d_state, bands.of(band, to.state, sequences));

@@ -184,12 +184,17 @@ void for_vectors(Index size, F work) {
   if (i < size) work(i, size - i);
 }
 
-// Calls work(m) in a branch for each dtype, which takes the test of the dtype out of its loops.
+// Calls work(dtype) in a branch for each floating-point dtype, which takes the test of the dtype out of its loops.
+template <class F>
+void with_dtype(DType dtype, F work) {
+  if (dtype == DType::f32) return work(DType::f32);
+  dtype == DType::bf16 ? work(DType::bf16) : work(DType::f16);
+}
+
+// The same, as work(m).
 template <class F>
 void with_dtype(const Matrix& m, F work) {
-  const auto as = [&](DType dtype) { return Matrix{m.data, dtype, m.rows, m.cols, m.stride, m.picked}; };
-  if (m.dtype == DType::f32) return work(as(DType::f32));
-  m.dtype == DType::bf16 ? work(as(DType::bf16)) : work(as(DType::f16));
+  with_dtype(m.dtype, [&](DType dtype) { work(Matrix{m.data, dtype, m.rows, m.cols, m.stride, m.picked}); });
 }
 
 // Floating-point elements, read and written as float32 vectors. A vector may straddle the end.
