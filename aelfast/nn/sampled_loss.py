@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -10,7 +11,7 @@ from aelfast.nn import layers
 from aelfast.ops import _checks
 from aelfast.ops.linear_cross_entropy import checked_target, linear_cross_entropy
 
-SAMPLES = 2048
+SAMPLES = 1280
 
 
 class Candidates(NamedTuple):
@@ -38,19 +39,27 @@ class Sampler:
         # A word that was never seen still has a share of the softmax.
         chances = _inclusion_probabilities(counts.clamp(min=counts[counts > 0].min()) ** 0.75, samples)
         self.words = len(counts)
-        self._log_weights = -chances.log().float()
-        self._head, self._tail = (chances == 1).nonzero()[:, 0], (chances < 1).nonzero()[:, 0]
-        self._cumulative = chances[self._tail].cumsum(0)
-        self._places = torch.arange(samples - len(self._head) if len(self._tail) else 0, dtype=torch.float64)
+        # numpy's small operations take a fraction of torch's time.
+        self._log_weights = (-chances.log()).float().numpy()
+        self._head, self._tail = np.flatnonzero(chances == 1), np.flatnonzero(chances < 1)
+        self._cumulative = chances.numpy()[self._tail].cumsum()[:-1]
+        self._steps = np.arange(samples - len(self._head) if len(self._tail) else 0)
 
     def draw(self, targets: Tensor, generator: torch.Generator | None = None) -> Candidates:
         """A sample on the CPU, which also holds all of `targets`: word ids of any shape."""
-        start = torch.rand((), dtype=torch.float64, device="cpu", generator=generator)
-        places = torch.searchsorted(self._cumulative, self._places + start, right=True)
-        drawn = self._tail[places.clamp_(max=len(self._tail) - 1)]
-        targets = targets.flatten().cpu()
-        ids, inverse = torch.cat([targets, self._head, drawn]).unique(return_inverse=True)
-        return Candidates(ids, self._log_weights[ids].index_fill_(0, inverse[: len(targets)], 0.0))
+        start = torch.rand((), dtype=torch.float64, device="cpu", generator=generator).item()
+        drawn = self._tail[self._cumulative.searchsorted(self._steps + start, side="right")]
+        certain = _distinct(targets.cpu().numpy().ravel())
+        ids = _distinct(np.concatenate([certain, self._head, drawn]))
+        log_weights = self._log_weights[ids]
+        log_weights[ids.searchsorted(certain)] = 0.0
+        return Candidates(torch.from_numpy(ids), torch.from_numpy(log_weights))
+
+
+def _distinct(ids: np.ndarray) -> np.ndarray:
+    """np.unique, which hashes and takes several times as long."""
+    ids = np.sort(ids)
+    return ids[np.diff(ids, prepend=-1) > 0]
 
 
 def _inclusion_probabilities(weights: Tensor, total: int) -> Tensor:

@@ -19,7 +19,7 @@ from aelfast.training.cluster import Losses
 from aelfast.training.stages.base import Group, Loss, Phase, Stage, Totals
 
 # With fewer words than this, the full softmax is as quick.
-FEWEST_SAMPLED_WORDS = 2 * SAMPLES
+FEWEST_SAMPLED_WORDS = 4096
 
 
 def teacher_forced(
