@@ -80,12 +80,15 @@ class StockLosses(Generator):
     def frozen_output(self, dtype: torch.dtype | None = None) -> FrozenProjection:
         return StockOutput(self.projection.weight.detach().to(dtype), self.projection.bias.detach(), self.ops)
 
-    def cross_entropy(self, features: Tensor, targets: Tensor) -> Tensor:
+    def cross_entropy(self, features: Tensor, targets: Tensor, candidates: object) -> Tensor:
+        assert candidates is None
         output = StockOutput(_cast(self.projection.weight), self.projection.bias, self.ops)
         return output.loss(self.dropout(features), targets)
 
 
 class StockSeq2Seq(StockLosses, Seq2Seq):
+    _predict = Generator._predict
+
     def teacher_force(self, inputs: PackedSequence, state: State) -> Tensor:
         return self.layer(inputs, state.hidden[None].to(inputs.data.dtype))[0].data
 

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -30,12 +30,20 @@ def setting(info: Mapping[str, Any]) -> str:
     return f"{info['dtype']}, {info['back_end']}, {pages}, {versions}"
 
 
+def markdown(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> Iterator[str]:
+    yield f"| {' | '.join(headings)} |"
+    yield "|---" * len(headings) + "|"
+    yield from (f"| {' | '.join(cells)} |" for cells in rows)
+
+
 def lines(records: Iterable[tuple[str, Mapping[str, Any]]]) -> Iterator[str]:
-    yield f"| {' | '.join(HEADINGS)} |"
-    yield "|---" * len(HEADINGS) + "|"
+    return markdown(HEADINGS, _rows(records))
+
+
+def _rows(records: Iterable[tuple[str, Mapping[str, Any]]]) -> Iterator[Sequence[str]]:
     for name, info in records:
         spread = info.get("spread")
-        cells = (
+        yield (
             name.removeprefix("test_").replace("_", " ").replace("[", ": ").removesuffix("]"),
             _cell(info["ms"], ".3g" if info["ms"] < 100 else ".0f"),
             f"**{info['speedup']:.2f}**" + (" ({:.2f}–{:.2f})".format(*spread) if spread else ""),
@@ -46,7 +54,6 @@ def lines(records: Iterable[tuple[str, Mapping[str, Any]]]) -> Iterator[str]:
             _cell(info.get("megabytes"), ".0f"),
             _cell(info.get("rival_megabytes"), ".0f"),
         )
-        yield f"| {' | '.join(cells)} |"
 
 
 if __name__ == "__main__":

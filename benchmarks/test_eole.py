@@ -103,6 +103,7 @@ def eole_steps(eole: str, folder: Path) -> dict[str, list[float]]:
 @pytest.fixture(scope="module")
 def run(eole: str, folder: Path, corpus_file: Path) -> Path:
     settings = "text.min_count=1", "machine.log_every=1", "machine.device=cpu", "training.valid_pairs=100"
+    settings += ("training.softmax=full",)
     arguments = "train", "seq2seq", corpus_file, "--valid", corpus_file, "--out", folder / "run"
     command(
         sys.executable,

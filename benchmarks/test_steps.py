@@ -1,7 +1,8 @@
 """Whole training steps: batching, forward, backward, clipping and the optimiser.
 
 The rival is our own trainer with stock PyTorch in the place of each of our ops. So it packs its sequences,
-skips finished rows, and has the same discriminator, sparse embedding gradient and fused optimiser.
+skips finished rows, and has the same discriminator, sparse embedding gradient and fused optimiser. Both
+sides take the full softmax; benchmarks/training times the sampled one.
 """
 
 import copy
@@ -67,6 +68,7 @@ def test_step(
     contest: Contest, corpus_file: Path, recipe: str, stage: str, target: float, gpu_target: float
 ) -> None:
     settings = {"text.min_count": 1, "machine.device": "cpu" if contest.device.type == "cpu" else "auto"}
+    settings |= {"training.softmax": "full"}
     settings |= {"text.max_vocabulary": KIMS_VOCABULARY} if recipe == "mixed" else {}
     config, data = resolve(recipe, settings), [str(corpus_file)]
     corpus = prepare(data, data, [], config.text, ReadOptions(), 0)
