@@ -1,5 +1,6 @@
 """Runs the contestants, each as a whole program on one thread with an empty corpus cache."""
 
+import io
 import json
 import os
 import shutil
@@ -27,8 +28,9 @@ SHARES = 0.25, 0.4, 0.6, 0.8
 
 def build_released(folder: Path) -> Path:
     if not list(folder.glob("aelfast/_cpu*")):
-        with subprocess.Popen(["git", "archive", RELEASED], cwd=ROOT, stdout=subprocess.PIPE) as git:
-            tarfile.open(fileobj=git.stdout, mode="r|").extractall(folder, filter="data")
+        archive = io.BytesIO(subprocess.check_output(["git", "archive", RELEASED], cwd=ROOT))
+        with tarfile.open(fileobj=archive) as files:
+            files.extractall(folder, filter="data")
         subprocess.run([sys.executable, "setup.py", "-q", "build_ext", "--inplace"], cwd=folder, check=True)
     return folder
 
@@ -57,20 +59,21 @@ def train(case: Case, checkout: Path, scratch: Path, seed: int, steps: int) -> d
     outside = cost["seconds"] - log[-1]["seconds"]  # The log's clock leaves out the start and the last save.
     found = {"steps": steps, "curve": [(entry["seconds"] + outside, entry["perplexity"]) for entry in log]}
     found |= {"valid": min(entry["perplexity"] for entry in log), **cost}
-    found |= test_scores(out, case.file("test")) if steps == case.steps else {}
+    found |= held_out_scores(out, case.file("test")) if steps == case.steps else {}
     shutil.rmtree(out)
     return found
 
 
-def test_scores(run: Path, file: str) -> dict[str, float]:
+def held_out_scores(run: Path, file: str) -> dict[str, float]:
     """The exact perplexity of the replies' words, and of those outside the commonest."""
     bot, pairs = aelfast.load(run, "cpu"), list(read_pairs([file], ReadOptions(), "en"))
-    losses, ids = [], []
+    generator, losses, ids = bot.networks.generator, [], []
+    output = generator.frozen_output(bot.precision)
     for start in range(0, len(pairs), 128):
         queries, replies = zip(*pairs[start : start + 128], strict=True)
         batch = Batch(bot.codec.encode_queries(queries), bot.codec.encode_replies(replies))
         with torch.autocast("cpu", enabled=bot.precision == torch.bfloat16):
-            log_probs = bot.networks.generator.score(batch).log_probs
+            log_probs = generator.score(batch, output).log_probs
         real = torch.arange(log_probs.shape[1]) < batch.reply.lengths[:, None]
         losses.append(-log_probs[real].double())
         ids.append(batch.reply.ids[real])
