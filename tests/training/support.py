@@ -2,6 +2,7 @@
 
 import errno
 import os
+from itertools import islice, product
 
 import pytest
 import torch
@@ -20,6 +21,11 @@ from tests.helpers import PAIRS, SENTENCES, TINY, train_arguments, write_pairs
 
 ALL_STAGES = ["mimic", "lm_pretraining", "mle", "language_model", "tune_mmi", "discriminator", "ael", "regs"]
 EVERY_STEP = {"machine.checkpoint_seconds": 0, "machine.log_every": 1}
+
+# Pairs with more words than a sampled softmax draws, and the settings that train on one.
+_WORDS = ["".join(letters) for letters in islice(product("bdgkmpst", "aeiou", repeat=3), 2000)]
+MANY_WORDS = [(f"{a} {b} now", f"yes {c} {d}") for a, b, c, d in zip(*[iter(_WORDS)] * 4, strict=True)]
+SAMPLED = {"training.softmax": "sampled", "text.min_count": 1}
 
 
 def every_stage(folder, *flags, stages=ALL_STAGES, settings=None, **options):

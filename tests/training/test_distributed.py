@@ -14,7 +14,7 @@ import torch
 from aelfast.cli import main
 from aelfast.runs import Run
 from tests.helpers import PAIRS, train_arguments, write_pairs
-from tests.training.support import ALL_STAGES, changed, every_stage, records
+from tests.training.support import ALL_STAGES, MANY_WORDS, SAMPLED, changed, every_stage, records
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 
@@ -61,6 +61,15 @@ def comparable_jobs(folder, accumulate):
     beside = settings | {"mle.lm_weight": 0.5}
     return [
         every_stage(folder / "mixed", "--valid", five, stages=stages, steps=3, settings=beside),
+        every_stage(
+            folder / "sampled",
+            "--valid",
+            five,
+            stages=stages[:4],
+            steps=3,
+            pairs=MANY_WORDS,
+            settings=beside | SAMPLED,
+        ),
         train_arguments(folder / "paper", "gan-ael-paper", "--valid", many, steps=6, settings=settings),
         train_arguments(folder / "uneven", "seq2seq", "--valid", five, pairs=uneven, settings=settings),
         train_arguments(
@@ -92,7 +101,7 @@ def test_two_processes_with_accumulation_train_as_one(two_processes):
     folder, _ = two_processes
     for arguments in comparable_jobs(folder / "one", accumulate=1):
         assert main(arguments) == 0
-    for name in ("mixed", "paper", "uneven", "one"):
+    for name in ("mixed", "sampled", "paper", "uneven", "one"):
         one, two = (folder / count / name / "run" for count in ("one", "two"))
         torch.testing.assert_close(Run.open(two).weights(), Run.open(one).weights(), rtol=1e-4, atol=1e-5)
         for found, expected in zip(records(two), records(one), strict=True):
@@ -106,9 +115,14 @@ def test_a_signal_to_one_process_stops_both_and_they_resume_to_the_same_bits(two
     assert not changed(folder / "cut", folder / "whole")
 
 
+def test_processes_exchange_only_the_rows_that_they_touched(two_processes):
+    sent = json.loads((two_processes[0] / "sent.json").read_text())
+    assert sent and all(0 < rows < words for rows, words in sent)
+
+
 def test_both_processes_end_every_job_alike(two_processes):
     first, second = (json.loads((two_processes[0] / f"rank{rank}.json").read_text()) for rank in (0, 1))
-    assert first["statuses"] == [0, 0, 0, 0, 0, 143, 0, 1]
+    assert first["statuses"] == [0, 0, 0, 0, 0, 0, 143, 0, 1]
     assert first == second
 
 
