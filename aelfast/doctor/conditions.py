@@ -3,24 +3,20 @@
 This changes the whole process and its children. It is for programs that do nothing but time.
 """
 
-import ctypes
 import os
-import platform
 import re
 from pathlib import Path
 
 import torch
 
-GLIBC = platform.libc_ver()[0] == "glibc"
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # See mallopt(3).
+from aelfast.process import GLIBC, M_MMAP_MAX, mallopt, tune_allocator
 
 
 def arrange() -> None:
     """Huge pages, and one heap that is never trimmed. torch reads its setting at its first allocation."""
     os.environ.update(THP_MEM_ALLOC_ENABLE="1", MALLOC_MMAP_MAX_="0", MALLOC_TRIM_THRESHOLD_=str(1 << 40))
-    if GLIBC:
-        ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
-        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, -1)
+    tune_allocator()
+    mallopt(M_MMAP_MAX, 0)
 
 
 def grow_heap(size: int = 2 << 30) -> None:

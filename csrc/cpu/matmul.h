@@ -61,23 +61,52 @@ struct Product {
 
 inline Product into(const Matrix& m, bool accumulate = false) { return {(float*)m.data, m.stride, accumulate}; }
 
+// Blocked summation. A running sum rounds every term at the size of the sum so far, and a few outlying features make
+// a language model's logits large from early on. So float32 sums kRun words at a time from zero, and adds those sums.
+// In bfloat16 the operands' own rounding is far larger, and sums of bytes are exact.
+constexpr Index kRun = 64;
+template <class E>
+constexpr bool kBlocked = false;
+template <>
+constexpr bool kBlocked<F32> = true;
+
+// Sets `total` to the sum over `depth` words, where work(first, count) adds some of them to it.
+template <class E, int M, int N, class F>
+AELFAST_INLINE void sum_in_blocks(Index depth, Vec (&total)[M][N], F work) {
+  const auto each = [&](auto step) __attribute__((always_inline)) {
+#pragma GCC unroll 24
+    for (int i = 0; i < M * N; ++i) step(total[i / N][i % N], i);
+  };
+  Vec earlier[M * N];
+  for (Index first = 0;; first += kRun) {
+    each([](Vec& sum, int) { sum = Vec{}; });
+    work(first, kBlocked<E> ? smaller(kRun, depth - first) : depth);
+    if (first) each([&](Vec& sum, int i) { sum += earlier[i]; });
+    if (!kBlocked<E> || first + kRun >= depth) return;
+    each([&](Vec& sum, int i) { earlier[i] = sum; });
+    asm("" : "+m"(earlier));  // They wait in memory, and leave the registers to `work`.
+  }
+}
+
 template <class E, int Rows, int Vectors>
 AELFAST_INLINE void register_tile(const Left a, const Right b, const Product c, Ahead& ahead, Index pace) {
   Index wanted = ahead.take(pace * b.depth);
   if (!wanted) wanted = (Index)b.data, pace = 0;
-  Vec total[Rows][Vectors] = {};
+  Vec total[Rows][Vectors];
   const float *left = a.data, *right = b.data;
-  for (Index k = b.depth; k; --k, left += a.depth_step, right += b.stride, wanted += pace) {
-    fetch(wanted);
-    if constexpr (Rows * Vectors < 24) fetch(wanted + 64);  // With few rows, memory is what there is to wait for.
-    Vec lanes[Vectors];
+  sum_in_blocks<E>(b.depth, total, [&](Index, Index count) __attribute__((always_inline)) {
+    for (Index k = count; k; --k, left += a.depth_step, right += b.stride, wanted += pace) {
+      fetch(wanted);
+      if constexpr (Rows * Vectors < 24) fetch(wanted + 64);  // With few rows, memory is what there is to wait for.
+      Vec lanes[Vectors];
 #pragma GCC unroll 4
-    for (int v = 0; v < Vectors; ++v) lanes[v] = load(right + v * kLanes);
+      for (int v = 0; v < Vectors; ++v) lanes[v] = load(right + v * kLanes);
 #pragma GCC unroll 12
-    for (int r = 0; r < Rows; ++r)
+      for (int r = 0; r < Rows; ++r)
 #pragma GCC unroll 4
-      for (int v = 0; v < Vectors; ++v) total[r][v] = E::dot(total[r][v], left + r * a.row_step, lanes[v]);
-  }
+        for (int v = 0; v < Vectors; ++v) total[r][v] = E::dot(total[r][v], left + r * a.row_step, lanes[v]);
+    }
+  });
 #pragma GCC unroll 12
   for (int r = 0; r < Rows; ++r)
 #pragma GCC unroll 4
@@ -120,7 +149,7 @@ AELFAST_FLAT void few_columns(Index rows, const Left a, const Right b, const Pro
     if (b.cols < Cols) return few_columns<E, Cols - 1>(rows, a, b, c, ahead);
   for (Index first = 0; first < rows; first += 2 * kLanes) {
     const Index pace = smaller(256, chunks(ahead.pending(), (rows - first) / (2 * kLanes) * b.depth));
-    Vec total[2][Cols] = {};
+    Vec total[2][Cols];
     const auto add_words = [&](Index k, Index depth) {
       Vec words[2][4];
       load_transposed(a.data + first * a.row_step + k, a.row_step, depth, words[0]);
@@ -135,9 +164,10 @@ AELFAST_FLAT void few_columns(Index rows, const Left a, const Right b, const Pro
             total[j % 2][j / 2] = E::dot(total[j % 2][j / 2], b.data + (k + i) * b.stride + j / 2, words[j % 2][i]);
       }
     };
-    Index k = 0;
-    for (; k + 4 <= b.depth; k += 4) add_words(k, 4);
-    if (k < b.depth) add_words(k, b.depth - k);
+    sum_in_blocks<E>(b.depth, total, [&](Index k, Index count) {
+      for (; count >= 4; k += 4, count -= 4) add_words(k, 4);
+      if (count) add_words(k, count);
+    });
 #pragma GCC unroll 2
     for (int half = 0; half < 2; ++half) {
       Vec block[kLanes] = {};

@@ -1,7 +1,6 @@
 """The kernels' caching allocator, and what it leaves alone."""
 
 import os
-import platform
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -11,10 +10,11 @@ import torch
 
 import aelfast
 from aelfast import kernels
+from aelfast.process import GLIBC
 from tests.accuracy import with_gradients
 
 pytestmark = pytest.mark.skipif(not kernels.HAS_NATIVE, reason="needs the native back end")
-needs_glibc = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
+needs_glibc = pytest.mark.skipif(not GLIBC, reason="needs glibc")
 
 MIB = 1 << 20
 # glibc marks a block that it mapped on its own with bit 1 of the size before it.
