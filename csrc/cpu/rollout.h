@@ -16,12 +16,12 @@ class Running {
  public:
   explicit Running(Index batch) : batch_(batch), rows_(batch) {}
 
-  // Returns whether any row runs `step`.
-  bool select(const Matrix& lengths, Index step) {
+  // Returns how many rows run `step`.
+  Index select(const Matrix& lengths, Index step) {
     step_ = step, count = 0;
     for (Index row = 0; row < batch_; ++row)
       if (step < lengths.at<Index>(row)) rows_()[count++] = row;
-    return count > 0;
+    return count;
   }
 
   // Their rows of a (B, ·) matrix, and of a (T × B, ·) matrix at this step or the one before.
@@ -59,9 +59,10 @@ struct Sweeps {
   const int threads;
   const Tables& tables;
   const Pack& pack;
+  const Index rows;  // Those that run at all.
   Paths paths = {};
 #ifdef __AVX512BF16__
-  Caution caution = {};
+  Caution caution{rows};
 #endif
 
   void forward(const Matrix& hidden, const Soft& soft, [[maybe_unused]] const Matrix& records) {
@@ -108,8 +109,8 @@ Paths rollout(int threads, Matrix first_input, Matrix state, Cell cell, Tables t
   const Buffer<float> scratch(left_size<E>(kGroup, larger(width, first_input.cols)), threads);
   for (Index row = 0; row < batch; ++row) copy(Row(state, row), Row(states(), row));
 
-  Sweeps<E> sweeps = {threads, tables, pack};
   Running running(batch);
+  Sweeps<E> sweeps = {threads, tables, pack, running.select(trace.lengths, 0)};
   for (Index step = 0; running.select(trace.lengths, step); ++step) {
     const Matrix input = running.before(trace.outputs, first_input), current = running.of(states());
     const Matrix noisy = running.now(trace.noisy), outputs = running.now(trace.outputs);
@@ -150,8 +151,8 @@ Paths rollout_backward(int threads, Trace trace, Matrix state, Cell cell, Tables
   const Buffer<float> scratch(left_size<E>(kGroup, 3 * width), threads);
   clear(d_states()), clear(d_inputs());
 
-  Sweeps<E> sweeps = {threads, tables, pack};
   Running running(batch);
+  Sweeps<E> sweeps = {threads, tables, pack, running.select(trace.lengths, 0)};
   for (Index step = grad.rows / batch - 1; step >= 0; --step) {
     if (!running.select(trace.lengths, step)) continue;
     const Matrix d_state = running.of(d_states()), d_input = running.of(d_inputs()), d_output = running.now(to.outputs);

@@ -153,7 +153,7 @@ inline Paths packed_loss(int threads, Matrix hidden, Projection projection, Coar
   const Buffer<float> space(kTailBlock * floats), lse(kTailBlock);
   const Buffer<Index> top(kTailBlock);
   const Floats expected(kTailBlock, hidden.cols);
-  Caution caution;
+  Caution caution(hidden.rows);
   Paths paths;
   for_blocks(hidden.rows, kTailBlock, [&](Range block) {
     const Matrix x = hidden.slice(block.first, block.count), wanted = target.slice(block.first, block.count);

@@ -12,6 +12,11 @@ namespace {
 
 // What the sums so far have taught, for planning the next.
 struct Caution {
+  // `rows` counts the whole batch. Over few rows, neither the audit's sample nor stock PyTorch's own error averages
+  // out, so the error of the skipped tiles counts several times: 37 for one row, 3 for four, and 1 for many.
+  explicit Caution(Index rows) : margin(1 + 36 / (float(rows) * rows)) {}
+
+  const float margin;
   float skipping = 1.5f;  // The stand-ins' error over its forecast.
   float entries = 1;      // Lowers the limit above which an entry is exact.
   Index sums = 0, failures = 0;
@@ -60,12 +65,12 @@ class TailSum {
     const Forecast forecast = assess();
     double allowed = budget * budget * (known + forecast.size);
     for (int attempt = 0; attempt < 3 && forecast.least_error <= allowed; ++attempt) {
-      const double expected = plan(forecast, 0.6 * allowed / caution.skipping, caution.sums++);
+      const double expected = plan(forecast, 0.6 * allowed / (caution.skipping * caution.margin), caution.sums++);
       heavy_above_ = 2e-4 * allowed / caution.entries;
       const Errors errors = sweep();
       if (errors.too_many_entries) break;
       allowed = budget * budget * finish();
-      const bool kept = errors.skipping + errors.rounding <= allowed;
+      const bool kept = caution.margin * errors.skipping + errors.rounding <= allowed;
       if (expected > 0) {
         // Errors that point one way grow faster than their forecast, so a whole correction would overshoot.
         const float change = __builtin_powf(errors.skipping / expected / caution.skipping, kept ? 0.4f : 0.7f);
@@ -151,7 +156,7 @@ class TailSum {
     // No one stand-in may matter much, or the audit could miss the harm.
     for (; bin < kBins - 8 && total + forecast.bins[bin] <= room && bin_start(bin + 1) <= room / 16; ++bin)
       total += forecast.bins[bin];
-    skip_below_ = bin_start(bin), audit_turn_ = turn * 7 % period_;
+    skip_below_ = bin_start(bin), audit_turn_ = turn % period_;
     for (Index row = 0; row < tail_.rows; ++row)
       if (const Index tile = (top_[row] - kHead) / kSpan; top_[row] >= kHead)
         risks_().at<float>(tile, row) = worst_risks_()[tile] = kInfinity;
