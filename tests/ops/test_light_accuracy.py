@@ -7,14 +7,19 @@ import torch.nn.functional as F
 import aelfast
 from aelfast import kernels
 from tests.accuracy import check_against_formula, error, with_gradients
+from tests.paths import assert_int8, int8_share, start_counting
 from tests.tables import KINDS, make_tables
 
 WORDS, HIDDEN = 3003, 77
+UNSUITED = "sharp", "shuffled", "no bias"  # These have a likely word in every tile.
 
 
 def problem(kind, device, rows):
     if device != "cpu" or not kernels.takes_packed_projection(torch.empty(10_000, 1, dtype=torch.bfloat16)):
         pytest.skip("this back end has no 8-bit matmul")
+    if kernels.native.instruction_set() == "amx":
+        pytest.skip("AMX multiplies every tile in bfloat16")
+    start_counting()
     weight, _, bias = make_tables(kind, WORDS, HIDDEN)
     order = bias.argsort(descending=True)  # As a vocabulary is.
     inputs = [x.bfloat16() for x in (torch.randn(rows, HIDDEN) * 0.4 + 0.2, weight[order], bias[order])]
@@ -36,6 +41,7 @@ def test_any_tables(device, kind):
     check_against_formula(*losses(probabilities.argmax(1), reduction="none"), inputs)
     if kind != "banned":
         check_against_formula(*losses(torch.randint(WORDS, (330,)), label_smoothing=0.3), inputs)
+    assert_int8("cross_entropy", kind not in UNSUITED)
 
 
 def test_rare_words_get_gradients_without_a_bias(device):
@@ -46,10 +52,14 @@ def test_rare_words_get_gradients_without_a_bias(device):
     exact = with_gradients(formula, inputs, torch.float64)[2][1000:]
     assert ((found - exact).norm(dim=1) / exact.norm(dim=1)).max() < 0.08
     assert error(found.sum(0), exact.sum(0)) < 0.005
+    assert int8_share("cross_entropy") > 0.5
 
 
 def test_a_nan_stays_in_its_row(device):
-    inputs, probabilities = problem("long-tailed", device, 70)
+    inputs, probabilities = problem("long-tailed", device, 256)
+    ours = losses(probabilities.multinomial(1)[:, 0])[0]
+    with_gradients(ours, inputs)
+    assert_int8("cross_entropy")
     inputs[0][3, 0] = torch.nan
-    found = with_gradients(losses(probabilities.argmax(1), reduction="none")[0], inputs)[1]
+    found = with_gradients(ours, inputs)[1]
     assert found.isnan().any(1).nonzero().tolist() == [[3]]

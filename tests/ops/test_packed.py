@@ -11,9 +11,17 @@ from aelfast import kernels
 from aelfast.nn.projection import PackedProjection, freeze
 from tests.accuracy import assert_accurate, check_against_formula, with_gradients
 from tests.ops.test_recurrence_accuracy import plain_rollout
+from tests.paths import assert_int8, int8_share, start_counting
 from tests.tables import HIDDEN, KINDS, WIDTH, make_tables
 
 WORDS = 14_001  # Enough tiles for some to go unaudited.
+ROLLOUT = "rollout", "rollout_backward"
+# The kinds of table on which a kernel may leave all its rows to the dense sweep.
+UNSUITED = {
+    **dict.fromkeys(ROLLOUT, ("shuffled", "no bias", "spike", "flat", "loud tail", "quiet head")),
+    **dict.fromkeys(("packed_topk", "packed_sample"), ("shuffled", "no bias")),
+    "packed_loss": ("shuffled", "no bias", "spike"),
+}
 
 
 def make_decoder(kind, device="cpu", dtype=torch.bfloat16, words=WORDS, **options):
@@ -31,6 +39,14 @@ def inputs(batch, device="cpu", dtype=torch.bfloat16):
 def needs_shortcut(device="cpu"):
     if device == "cpu" and not kernels.takes_packed_projection(torch.empty(WORDS, 1, dtype=torch.bfloat16)):
         pytest.skip("this back end sweeps a pack as it does any tables")
+    start_counting()
+
+
+def assert_took_shortcut(device, kind, *names):
+    """Where a back end has the shortcut, these kernels tried it, and took it if the tables suit it."""
+    if device == "cpu" and kernels.takes_packed_projection(torch.empty(WORDS, 1, dtype=torch.bfloat16)):
+        for name in names:
+            assert_int8(name, kind not in UNSUITED[name])
 
 
 def check(decoder, tensors, steps, lengths=None, packed=None):
@@ -57,13 +73,16 @@ def test_any_tables(device, kind):
     needs_shortcut(device)
     for batch, steps in ((131, 1), (9, 3)):
         check(make_decoder(kind, device), inputs(batch, device), steps)
+    assert_took_shortcut(device, kind, *ROLLOUT)
 
 
 @pytest.mark.parametrize("hard", [False, True])
 def test_settings_carry_over(device, hard):
     commonest = int(make_decoder("long-tailed").projection.bias.argmax())
     decoder = make_decoder("long-tailed", device, temperature=0.8, straight_through=hard, end_id=commonest)
+    start_counting()
     found = check(decoder, inputs(20, device), 4, torch.arange(20) % 5)
+    assert_took_shortcut(device, "long-tailed", *ROLLOUT)
     assert (found.lengths.cpu() < torch.arange(20) % 5).any()
     for words, length in zip(found.words.tolist(), found.lengths.tolist(), strict=True):
         assert commonest not in words[: max(length - 1, 0)]
@@ -80,14 +99,60 @@ def test_every_table_of_bytes_is_used(part):
     assert not with_gradients(lambda *x: packed(*x, 1), tensors)[-1].equal(before)
 
 
-@pytest.mark.parametrize("kind", ["clustered", "loud tail"])
+@pytest.mark.parametrize("kind", ["clustered", "clustered far out"])
 def test_the_audit_catches_a_forecast_that_sees_no_risk(kind):
     needs_shortcut()
     decoder = make_decoder(kind)
-    packed = decoder.packed()
+    packed, tensors = decoder.packed(), inputs(20)
+    check(decoder, tensors, 3, packed=packed)
+    assert int8_share("rollout") == 1
     for sizes in (packed.pack_1, packed.pack_5):
         sizes.view(torch.float32)[:, 3] = 0
-    check(decoder, inputs(20), 3, packed=packed)
+    check(decoder, tensors, 3, packed=packed)
+
+
+@pytest.mark.parametrize("words", [24_000, 45_000])
+def test_every_tile_is_audited_in_turn(words):
+    """The last tiles are too light to be visited but by the audit, whose period here is 7 and 14 tiles."""
+    needs_shortcut()
+    packed, tensors = make_decoder("steep", words=words).eval().packed(), inputs(8)
+    with torch.no_grad():
+        before, noticed = packed(*tensors, 14), []
+        for scales in packed.pack_7.view(torch.float32)[-14:, :WIDTH]:
+            scales *= 2.0**100
+            noticed.append(packed(*tensors, 14).ne(before).any(2).any(0))
+            scales /= 2.0**100
+    assert all(steps.any() for steps in noticed)
+    assert not all(steps[0] for steps in noticed)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_single_rows_on_tables_of_low_rank(seed):
+    """Their errors lie in three directions, and so scatter widely from one row to the next."""
+    needs_shortcut()
+    torch.manual_seed(seed)
+    words, rows, steps = 24_000, 60, 6
+    weight, embedding = (
+        torch.randn(2, words, 3) @ torch.randn(2, 3, 64) / 3**0.5 + torch.randn(2, words, 64) / 20
+    )
+    projection = nn.Linear(64, words).requires_grad_(False)
+    projection.load_state_dict({"weight": weight / 5, "bias": -1.4 * torch.arange(1.0, words + 1).log()})
+    parts = nn.GRUCell(64, 64), projection, nn.Embedding.from_pretrained(embedding)
+    decoder, tensors = aelfast.nn.AELDecoder(*parts).bfloat16().eval(), torch.randn(2, rows, 64).bfloat16()
+    packed, wide = decoder.packed(), copy.deepcopy(decoder).double()
+    found, noise = decoder.rollout(*tensors, steps), torch.zeros(steps, rows, 64).bfloat16()
+
+    def one_by_one(fed, state):
+        return torch.cat([packed(*row, steps) for row in zip(fed.split(1), state.split(1), strict=True)])
+
+    results = (
+        with_gradients(one_by_one, tensors),
+        with_gradients(lambda *x: plain_rollout(decoder, *x, noise, found), tensors),
+        with_gradients(lambda *x: plain_rollout(wide, *x, noise, found), tensors, torch.float64),
+    )
+    for row in range(rows):
+        assert_accurate(*([part[row] for part in result] for result in results), f"row {row}")
+    assert min(map(int8_share, ROLLOUT)) > 0.8
 
 
 def projection_problem(kind, device, rows):
@@ -111,6 +176,7 @@ def test_top_k_of_any_tables(device, kind):
     assert_accurate([log_probs], [stock.values], [best])
     alone = output.topk(hidden[77:78], 9)
     assert alone[0].equal(log_probs[77:78]) and alone[1].equal(ids[77:78])
+    assert_took_shortcut(device, kind, "packed_topk")
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -131,6 +197,7 @@ def test_samples_of_any_tables(device, kind):
     ends = exact.exp()[:, order].cumsum(1).gather(1, order.argsort()[ids, None])[:, 0]
     assert ((ends - chosen.exp() - 3e-3 <= uniform) & (uniform <= ends + 3e-3)).all()
     assert_accurate([log_probs], [tempered(hidden).gather(1, ids[:, None])[:, 0]], [chosen])
+    assert_took_shortcut(device, kind, "packed_sample")
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -143,6 +210,7 @@ def test_the_loss_on_any_tables(device, kind):
             lambda x, targets=targets: -log_softmax(x).gather(1, targets)[:, 0],
             [hidden],
         )
+    assert_took_shortcut(device, kind, "packed_loss")
 
 
 def test_a_nan_stays_in_its_row_of_a_projection(device):
@@ -153,6 +221,7 @@ def test_a_nan_stays_in_its_row_of_a_projection(device):
     losses = with_gradients(lambda x: output.losses(x, chosen[1][1]), [hidden])
     for result in (chosen[0][0], chosen[1][0], *losses):
         assert result.isnan().view(3, -1).any(1).tolist() == [False, True, False]
+    assert_took_shortcut(device, "long-tailed", "packed_topk", "packed_sample")
 
 
 def test_float32_stays_exact(device):
@@ -161,6 +230,9 @@ def test_float32_stays_exact(device):
 
 def test_a_nan_stays_in_its_row(device):
     packed, (fed, state) = make_decoder("long-tailed", device).packed(), inputs(5, device)
+    start_counting()
+    with_gradients(lambda *x: packed(*x, 3), [fed, state])
+    assert_took_shortcut(device, "long-tailed", *ROLLOUT)
     state[2, 0] = torch.nan
     for result in with_gradients(lambda *x: packed(*x, 3), [fed, state]):
         assert result.isnan().flatten(1).any(1).tolist() == [False, False, True, False, False]
@@ -190,9 +262,10 @@ def test_the_end_word_can_be_changed_after_packing():
 def test_compiles():
     packed, tensors = make_decoder("long-tailed", end_id=7).eval().packed(), inputs(5)
     compiled = torch.compile(packed, fullgraph=True, backend="aot_eager")
-    torch.testing.assert_close(
-        *(with_gradients(lambda *x, m=m: m(*x, 3), tensors) for m in (compiled, packed))
-    )
+    start_counting()
+    found = with_gradients(lambda *x: compiled(*x, 3), tensors)
+    assert_took_shortcut("cpu", "long-tailed", *ROLLOUT)
+    torch.testing.assert_close(found, with_gradients(lambda *x: packed(*x, 3), tensors))
 
 
 def test_tables_that_need_gradients_are_refused():

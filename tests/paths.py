@@ -1,0 +1,21 @@
+"""Whether the CPU kernels' 8-bit paths ran. A test would otherwise pass on their fallback alone."""
+
+from aelfast import kernels
+
+
+def start_counting():
+    if kernels.HAS_NATIVE:
+        kernels.native.INT8.clear()
+        kernels.native.FALLBACK.clear()
+
+
+def int8_share(kernel):
+    """The share of the kernel's work that took the path, since `start_counting`."""
+    taken, left = kernels.native.INT8[kernel], kernels.native.FALLBACK[kernel]
+    assert taken + left, f"{kernel} never tried its 8-bit path"
+    return taken / (taken + left)
+
+
+def assert_int8(kernel, suited=True):
+    """The kernel tried the path, and on `suited` inputs took it."""
+    assert int8_share(kernel) > 0 or not suited, f"{kernel} always fell back"
