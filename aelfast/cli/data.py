@@ -7,7 +7,7 @@ from dataclasses import fields
 
 from aelfast.cli import reading
 from aelfast.terminal import printable
-from aelfast.text.config import LANGUAGE_DEFAULTS, LANGUAGES, UNITS, TextConfig
+from aelfast.text.config import LANGUAGE_DEFAULTS, UNITS, TextConfig, language_code
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     output.add_argument("--json", action="store_true", help="write the report as JSON")
     parser.add_argument("--valid", nargs="+", metavar="FILE", help="validation pairs (default: held out)")
     parser.add_argument("--text", nargs="+", metavar="FILE", help="non-dialogue text, a sentence a line")
-    parser.add_argument("--language", choices=LANGUAGES, default="en")
+    parser.add_argument("--language", type=language_code, default="en", metavar="CODE", help="default: en")
     parser.add_argument("--units", choices=UNITS, help="default: word")
     parser.add_argument(
         "--seed", type=int, default=0, metavar="N", help="picks the held-out pairs (default: 0)"
@@ -45,7 +45,7 @@ def run(args: argparse.Namespace) -> None:
             sys.stdout.write(_json_line({"query": query, "response": response}) + "\n")
         return
     given = {field.name: getattr(args, field.name, None) for field in fields(TextConfig)}
-    settings = LANGUAGE_DEFAULTS[args.language] | {
+    settings = LANGUAGE_DEFAULTS.get(args.language, {}) | {
         name: value for name, value in given.items() if value is not None
     }
     report = Survey(args.data, args.valid, args.text, TextConfig(**settings), options, args.seed).report

@@ -18,7 +18,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--query-column", metavar="NAME", help="the queries' column: a name, or a number from 1"
     )
     group.add_argument("--response-column", metavar="NAME", help="the responses' column, likewise")
+    group.add_argument(
+        "--no-check", action="store_true", help="take pairs that do not look like dialogue, such as digits"
+    )
 
 
 def options(args: argparse.Namespace) -> ReadOptions:
-    return ReadOptions(args.encoding, args.format, args.query_column, args.response_column)
+    return ReadOptions(args.encoding, args.format, args.query_column, args.response_column, not args.no_check)

@@ -15,7 +15,6 @@ from aelfast.text.analysers import analyser
 from aelfast.text.cache import cached, digest, digest_code, digest_files, load_array
 from aelfast.text.numbering import Numbering
 from aelfast.text.ragged import Ragged
-from aelfast.text.readers import no_pairs
 from aelfast.text.readers.drops import Drops
 from aelfast.text.readers.options import ReadOptions
 from aelfast.text.readers.sources import Source
@@ -62,7 +61,7 @@ def _write(folder: Path, source: Source, options: ReadOptions, language: str) ->
             total += len(block.values)
             bar.update(len(lines))
     if not total:
-        raise no_pairs(source, drops)
+        raise source.no_pairs(drops)
     (folder / "words.json").write_text(json.dumps(list(zip(*numbering.words, strict=True))))
     contents = digest_files(folder / name for name in ("values", "offsets", "words.json"))
     summary = {

@@ -18,7 +18,7 @@ def length_summary(lengths: np.ndarray) -> dict[str, float]:
 
 @dataclass(frozen=True)
 class Report:
-    """Rates are fractions of words. `files` holds each source's name, role, format, kept count and drops."""
+    """Rates are fractions of words. `files` holds each source's name, role, format, counts and examples."""
 
     files: list[dict[str, Any]]
     train_pairs: int
@@ -39,7 +39,7 @@ class Report:
         return asdict(self)
 
     def lines(self) -> list[str]:
-        lines = []
+        lines, shown = [], set()
         for file in self.files:
             noun = {"train": "pairs", "valid": "validation pairs", "text": "sentences"}[file["role"]]
             dropped = sum(drop["count"] for drop in file["dropped"])
@@ -49,6 +49,9 @@ class Report:
             lines += [
                 f"  {drop['count']:,} {drop['reason']} (first at {drop['first']})" for drop in file["dropped"]
             ]
+            if (kind := (file["role"], file["format"])) not in shown:  # once, for a folder of subtitles
+                shown.add(kind)
+                lines += [f"  {query!r} -> {response!r}" for query, response in file["examples"]]
         origin = "held out" if self.held_out else "given"
         lines.append(
             f"Pairs: {self.train_pairs:,} for training, {self.valid_pairs:,} {origin} for validation"

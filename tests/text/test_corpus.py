@@ -134,7 +134,12 @@ def test_the_data_command_reports_what_was_dropped_and_where(save, capsys):
         "  1 over 20,000 characters (first at line 7)",
         "  1 over text.max_length, 8 words (first at line 4)",
         "  1 under text.min_length, 2 words (first at line 5)",
+        "  'a b' -> 'c d'",
+        f"  'a b' -> '{'c ' * 9}'",
+        "  'a' -> 'b c'",
         f"{valid} (tsv): 2 validation pairs kept, 0 dropped",
+        "  'c d' -> 'e f'",
+        "  'c d' -> 'e z'",
         "Pairs: 2 for training, 2 given for validation",
         "Overlap: 1 validation pairs are also training pairs",
         "Length of a query: mean 2.0 words, median 2, 95% within 2, longest 2",
@@ -142,6 +147,13 @@ def test_the_data_command_reports_what_was_dropped_and_where(save, capsys):
         "Vocabulary: 10 word units",
         "Unknown words: 0.00% in training, 12.50% in validation",
     ]
+
+
+def test_any_language_is_read_with_the_general_tokeniser(save, capsys):
+    assert main(["data", str(save("a.tsv", "Grüß dich\tHallo\nWie geht's?\tGut\n")), "--language", "de"]) == 0
+    assert "2 pairs kept" in capsys.readouterr().out
+    assert main(["data", "demo", "--language", "de"]) != 0
+    assert "demo has no dialogues in 'de'" in capsys.readouterr().err
 
 
 def test_print_keeps_case_and_cannot_drive_the_terminal(save, capsys):

@@ -3,11 +3,13 @@ import io
 import json
 import os
 import sys
+import zipfile
 
+import openpyxl
 import pytest
 
 from aelfast.errors import UserError
-from aelfast.text.readers import files, read_line_blocks, read_lines, read_pairs, structured
+from aelfast.text.readers import dialogue, files, read_line_blocks, read_lines, read_pairs, structured
 
 LONG = "x" * (files.MAX_LINE + 1)
 LAUGHS = "a0: &a0 [ha, ha]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(30))
@@ -23,7 +25,8 @@ PAST_LIMITS = {
     "deeper.yml": ("[" * 100_000, "100 levels|nesting depth"),  # newer parsers refuse it themselves
     "laughs.yml": (LAUGHS, "aliases repeat over the limit"),
     "tower.yml": (TOWER, "100 levels"),
-    "loop.yml": ("a: &a x\n---\nconversations: &a [*a]\n", "no finished anchor"),
+    "loop.yml": ("conversations: &a [*a]\n", "100 levels"),
+    "long.srt": ("x" * (files.MAX_DOCUMENT + 1), "over the limit of 16,000,000"),
 }
 
 
@@ -64,6 +67,33 @@ def test_a_parquet_bomb_is_refused(tmp_path):
     parquet.write_table(arrow.table({"q": column, "a": column}), tmp_path / "a.parquet", store_schema=False)
     with pytest.raises(UserError, match="expands to over 200 times"):
         list(read_pairs(tmp_path / "a.parquet"))
+
+
+def test_yaml_and_logs_are_refused_before_they_fill_memory(save, monkeypatch):
+    monkeypatch.setattr(structured, "MAX_NODES", 30)
+    monkeypatch.setattr(dialogue, "MAX_MESSAGES", 30)
+    with pytest.raises(UserError, match="line 10 is past the limit of 30 values"):
+        list(read_pairs(save("a.yml", "- [a, b]\n" * 20)))
+    with pytest.raises(UserError, match="line 32 is past the limit of 30 messages"):
+        list(read_pairs(save("a.csv", "chat_id,text\n" + "1,hi\n" * 40)))
+
+
+def test_a_workbook_costs_what_it_holds_and_a_bomb_is_refused(tmp_path):
+    book, path = openpyxl.Workbook(), tmp_path / "a.xlsx"
+    for row in (("Q", "A"), ("hi", "yo"), ("ok", "fine")):
+        book.active.append(row)
+    book.active["XFD50000"] = "far"
+    book.save(path)
+    assert list(read_pairs(path)) == [("hi", "yo"), ("ok", "fine")]
+    with zipfile.ZipFile(path, "a", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("xl/more.xml", bytes(files.MAX_RECORD + 1))
+    with pytest.raises(UserError, match="expands to over 200 times"):
+        list(read_pairs(path))
+    for row in range(4, 200):
+        book.active.cell(row, 16_384, "far")
+    book.save(path)
+    with pytest.raises(UserError, match="expands to over 200 times"):
+        list(read_pairs(path))
 
 
 def test_standard_input_gives_each_line_as_it_arrives(monkeypatch):

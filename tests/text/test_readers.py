@@ -3,7 +3,9 @@ import gzip
 import io
 import json
 import unicodedata
+from itertools import pairwise
 
+import openpyxl
 import pytest
 import yaml
 from hypothesis import given
@@ -35,6 +37,8 @@ def chat(*turns, keys=("role", "content")):
 
 TSV = "".join(f"{query}\t{response}\n" for query, response in PAIRS)
 RECORDS = [{"prompt": query, "completion": response} for query, response in PAIRS]
+LOG_NAMES = ("conversation_id", "role", "text")
+LOG = [(n, *turn) for n, pair in enumerate(PAIRS) for turn in zip(("customer", "agent"), pair, strict=True)]
 FORMS = {
     "plain.tsv": TSV,
     "tabs.txt": TSV,
@@ -82,6 +86,40 @@ FORMS = {
         {"prompt": chat(("system", "x"), ("user", q)), "completion": chat(("assistant", r))} for q, r in PAIRS
     ),
     "daily.txt": "".join(f"{query} __eou__ {response} __eou__\n" for query, response in PAIRS),
+    "labelled-daily.tsv": "".join(f"{q} __eou__ {r} __eou__\t2 1\thappy\n" for q, r in PAIRS),
+    "episodes.conv": "".join(f"E\nM {query}\nM {response}\n" for query, response in PAIRS),
+    "irc.txt": "\n".join(f"[10:05] <ann> {query}\n[10:06] <bo> {response}\n" for query, response in PAIRS),
+    "parlai.txt": "".join(f"text:{q}\tlabels:{r}|other\tepisode_done:True\n" for q, r in PAIRS),
+    "log.csv": table([LOG_NAMES, *LOG]),
+    "interleaved.csv": table([("Our chats",), LOG_NAMES, *LOG[::2], (), *LOG[1::2]], delimiter=";"),
+    "log.tsv": table([LOG_NAMES, *LOG], delimiter="\t"),
+    "log.jsonl": lines(chat(*LOG[::2], *LOG[1::2], keys=LOG_NAMES)),
+    "log-columns.json": json.dumps(
+        {key: dict(enumerate(m[n] for m in LOG)) for n, key in enumerate(LOG_NAMES)}
+    ),
+    "keyed.json": json.dumps(
+        {
+            f"id{n}": {"content": chat((q, "a"), (r, "b"), keys=("message", "agent"))}
+            for n, (q, r) in enumerate(PAIRS)
+        }
+    ),
+    "keyed-lists.json": json.dumps({f"conv_{n}": pair for n, pair in enumerate(PAIRS)}),
+    "sentences.json": json.dumps(
+        [
+            {"TURNS": chat((["A"], q.split()), (["B"], r.split()), keys=("NAMES", "UTTERANCES"))}
+            for q, r in PAIRS
+        ]
+    ),
+    "film.srt": "".join(
+        f"{2 * n + 1}\n00:0{n}:01,000 --> 00:0{n}:02,000\n{q.replace(' ', chr(10), 1)}\n\n"
+        f"{2 * n + 2}\n00:0{n}:02,500 --> 00:0{n}:03,000\n<i>{r}</i>\n\n"
+        for n, (q, r) in enumerate(PAIRS)
+    ),
+    "film.vtt": "WEBVTT\n\n"
+    + "".join(
+        f"NOTE a note\n\nscene {n}\n0{n}:01.000 --> 0{n}:02.000 align:left\n- {q}\n- {r}\n\n"
+        for n, (q, r) in enumerate(PAIRS)
+    ),
 }
 
 
@@ -189,6 +227,112 @@ def test_yaml_turns_stay_text(save):
     ]
 
 
+@pytest.mark.parametrize(
+    "turn", ["We are #1 again", "!help shows the list", "[small, large]", "{name}", "&c too"]
+)
+def test_a_yaml_turn_that_looks_like_syntax_stays_whole(save, turn):
+    text = f"conversations:  # 대화\n- - 안녕? # a comment\n  - {turn}\n- - Bye  # another\n  - !!str 42\n"
+    assert read(save("a.yml", text)) == [("안녕?", turn), ("Bye", "42")]
+
+
+@pytest.mark.parametrize(("name", "stated"), [("episodes.conv", "turns"), ("film.srt", "turns")])
+def test_a_stated_format_does_not_make_turns_of_markers(save, name, stated):
+    assert read(save("a.txt", FORMS[name]), format=stated) == PAIRS
+    assert read(save("a.txt", FORMS["labelled-daily.tsv"]), format="conversations") == PAIRS
+    with pytest.raises(UserError, match="column of numbers"):
+        read(save("a.txt", "hi\tyo\t0\nok\tfine\t1\n"), format="conversations")
+
+
+@pytest.mark.parametrize(
+    "times",
+    [
+        ("2", "9", "10"),
+        ("2024-05-01T09:00:00Z", "2024-05-01T11:01:00+02:00", "2024-05-01T10:00:00Z"),
+        ("1/2/2024 9:05 AM", "1/2/2024 12:30 PM", "1/2/2024 1:00 PM"),
+        ("1/2/2024 9:05", "1/2/2024 9:05", "1/2/2024 10:00"),
+    ],
+)
+def test_a_log_is_read_in_order_of_time(save, times):
+    rows = list(zip("111", times, ("ann", "bo", "ann"), "abc", strict=True))
+    for body in (rows, rows[::-1]):
+        path = save("a.csv", table([("Chat ID", "Timestamp", "Sender", "Message"), *body]))
+        assert read(path) == [("a", "b"), ("b", "c")]
+
+
+def test_subtitles_join_sentences_and_lose_what_is_not_spoken(save):
+    cues = [
+        "<v Ann>I went,",
+        "[door slams]",
+        "and came back.",
+        "<v Bo>Tom &amp; you?",
+        "<v Bo>Why?",
+        "♪ la ♪",
+    ]
+    cues += ["CY: So - no. - Yes."]
+    text = "".join(f"00:0{n}.000 --> 00:0{n}.900\n{cue}\n\n" for n, cue in enumerate(cues))
+    turns = ["I went, and came back.", "Tom & you? Why?", "So - no.", "Yes."]
+    assert read(save("a.vtt", "WEBVTT\n\n" + text)) == list(pairwise(turns))
+
+
+def test_parlai_context_is_not_a_turn(save):
+    text = "text:your persona: I ski.\\nhow are you\tlabels:fine\ntext:__SILENCE__\tlabels:hi\n"
+    assert read(save("a.txt", text)) == [("how are you", "fine")]
+
+
+def test_a_workbook_reads_as_its_csv(tmp_path):
+    book = openpyxl.Workbook()
+    sheets = {
+        "Notes": [("About", "this file")],
+        "Pairs": [("Our chats",), (), (None, "Q", "A"), *((None, *pair) for pair in PAIRS[:2])],
+        "More": [("Q", "A"), (PAIRS[2][0], 42), ("Broken", "#N/A"), ("Half?", 0.5)],
+        "Log": [LOG_NAMES, *LOG],
+        "Hidden": [("Q", "A"), ("old", "draft")],
+    }
+    for name, rows in sheets.items():
+        sheet = book.create_sheet(name)
+        for row in rows:
+            sheet.append(row)
+    book["More"]["B4"].number_format, book["Hidden"].sheet_state = "0%", "hidden"
+    book.save(tmp_path / "a.xlsx")
+    assert read(tmp_path / "a.xlsx") == [*PAIRS, ("Half?", "50%"), *PAIRS]
+
+
+WORDS = [a + b for a in "bcdfghjk" for b in ("at", "et", "it", "ot", "ut", "an", "en", "in")]
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ("10:{n:02}\thi {word}", "numbers or times"),
+        ("hi {word}\t0.{n}", "numbers or times"),
+        ("hi {word}\t{label}", "only 2 values"),
+        ("M {word}\tM {word}s", "starts with 'M'"),
+        ("[10:{n:02}] {word}\t[11:{n:02}] {word}", r"starts with '\[0:'"),
+        ("User: {word}\tBot: {word}", "speakers' labels"),
+    ],
+)
+def test_what_is_not_dialogue_is_refused_with_the_cause(save, row, cause):
+    rows = [row.format(n=n, word=word, label=("good", "bad")[n % 2]) for n, word in enumerate(WORDS)]
+    path = save("a.tsv", "\n".join(rows))
+    with pytest.raises(UserError, match=f"{cause}.*line 1 gives"):
+        read(path)
+    assert len(read(path, check=False)) == len(WORDS)
+
+
+@pytest.mark.parametrize(
+    "pairs",
+    [
+        [("How old are you?", "25")],
+        [("I am", "I see"), ("I know", "I do")],
+        [(f"What is {n} + 1?", str(n + 1)) for n in range(30)],
+        [(str(n), "What?") for n in range(1000)] + [(f"{word}?", "Yes, I do") for word in WORDS * 40],
+    ],
+    ids=["number", "same start", "sums", "sorted"],
+)
+def test_odd_dialogue_is_not_refused(save, pairs):
+    assert read(save("a.tsv", table(pairs, delimiter="\t"))) == pairs
+
+
 def test_half_an_emoji_drops_only_its_pair(save):
     assert read(save("a.jsonl", '{"q": "a\\ud83d", "a": "b"}\n{"q": "c", "a": "\\ud83d\\ude00"}')) == [
         ("c", "😀")
@@ -220,8 +364,9 @@ def test_an_ambiguous_file_lists_its_columns_and_reads_with_the_option(save, nam
         ("a.csv", "Q,A\n\n", "is empty"),
         ("a.json", "[]", "is empty"),
         ("a.tsv", "no tabs\nat all\n", "line 1 has no tab"),
-        ("a.tsv", "1\thi\n2\tyo\n3\tok\n4\tfine\n", "--query-column"),
-        ("a.txt", "hi\tyo\t0\nok\tfine\t1\n", "--format conversations"),
+        ("a.tsv", "1\thi\n2\tyo\n3\tok\n4\tfine\n", "mostly numbers"),
+        ("a.txt", "hi\tyo\t0\nok\tfine\t1\n", "--query-column"),
+        ("a.tsv", "hi\tyo\tbye\nok\tfine\tgood\n", "--format conversations"),
         ("a.txt", "hi\nyo\nok\n", "--format turns"),
         ("a.csv", 'Q,A\na,b\n"c,d\ne,f\n', "line 3 is not valid CSV"),
         ("a.csv", "Q,A\na,b,c\nd,e,f\n", "2 of the first 2 rows"),
@@ -231,11 +376,22 @@ def test_an_ambiguous_file_lists_its_columns_and_reads_with_the_option(save, nam
         (
             "a.json",
             json.dumps({"data": [{"chat_id": n, "speaker": n, "text": "a"} for n in "12"]}),
-            "'chat_id'",
+            "of one turn",
         ),
         ("a.yml", "conversations:\n- - a\n - b: [\n", "line 3 is not valid YAML"),
         ("a.yml", "conversations:\n- - *smiles\n  - b\n", "quote any turn"),
         ("a.xlsx", "PK\x03\x04", "save it as CSV"),
+        ("a.xls", b"\xd0\xcf\x11\xe0", "save it as CSV"),
+        ("a.csv", "case,role,text\n1,user,a\n2,bot,b\n", "line 2 has no conversation_id"),
+        ("a.csv", "chat_id,text\n1,a\n,b\n", "line 3 has no conversation_id"),
+        ("a.json", '{"train": [["a", "b"]], "test": [["c", "d"]]}', "'train', 'test'"),
+        ("a.json", '{"sentence1": ["a", "b"], "sentence2": ["c", "d"]}', "'sentence1'"),
+        ("a.json", '{"title": "a", "content": ["b", "c"]}', "'title'"),
+        ("a.jsonl", '{"q": "a", "a": "b"}\n{"q": "a", "a": "b", "q": "c"}', "line 2 .* repeats the key 'q'"),
+        ("a.yml", "conversations:\n- [a, b]\n" * 2, "repeats the key 'conversations'"),
+        ("a.yml", "conversations:\n- - a\n  - Press the # key\n", "line 3 has a #"),
+        ("a.srt", "1\n0:00:01,0 --> 0:00:02,0\na\n\n2\n0:03 --> 0:04\nb\n", "cue 1 is followed"),
+        ("a.vtt", "WEBVTT\n\n00:01.000 --> 00:02.000\nso<00:00:01.500><c> we</c>\n", "automatic captions"),
         ("a.parquet", "PAR1 cut short", "not a readable Parquet"),
         ("a.tsv.gz", gzip.compress(TSV.encode())[:-12], "cut short"),
     ],

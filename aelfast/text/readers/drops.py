@@ -14,6 +14,4 @@ class Drops:
         self.reasons[reason] = (before + count, first)
 
     def describe(self, place: str = "line") -> list[str]:
-        return [
-            f"{count:,} {reason} (first at {place} {line})" for reason, (count, line) in self.reasons.items()
-        ]
+        return [f"{n:,} {reason} (first at {place} {line})" for reason, (n, line) in self.reasons.items()]

@@ -5,18 +5,24 @@ import gzip
 import io
 import sys
 import zlib
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
-from itertools import chain
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain, islice
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 from aelfast.errors import UserError
+from aelfast.text.readers.drops import Drops
+from aelfast.text.readers.options import ReadOptions
 
 MAX_LINE = 1_000_000  # characters in a line, a cell or a turn
-MAX_RECORD = 64_000_000  # characters in a JSON record or a YAML file
+MAX_RECORD = 64_000_000  # characters in a JSON record
+MAX_DOCUMENT = 16_000_000  # characters in a file of YAML or subtitles
 MAX_DEPTH = 100  # of nested lists and objects
 MAX_EXPANSION = 200  # times a compressed file's size, once past MAX_RECORD; real text expands under 20 times
+SAMPLE = 1_000  # lines, rows or pairs by which a file is judged
 
 _CHUNK = 1 << 18
 _EDGES = "\r\ufeff"  # files that were joined with `cat` have byte-order marks inside
@@ -24,17 +30,14 @@ _EDGES = "\r\ufeff"  # files that were joined with `cat` have byte-order marks i
 
 def check_expansion(name: object, stored: int, expanded: int) -> None:
     if expanded > max(MAX_RECORD, MAX_EXPANSION * stored):
-        raise UserError(
-            f"{name} expands to over {MAX_EXPANSION} times its size, which is the limit; "
-            "if that is expected, pass it as uncompressed text"
-        )
+        raise UserError(f"{name} expands to over {MAX_EXPANSION} times its size; pass it as plain text")
 
 
 def too_long(place: str) -> UserError:
     return UserError(f"{place} is over the limit of {MAX_LINE:,} characters")
 
 
-def read_bytes(path: Path | None) -> Generator[bytes, None, None]:
+def read_bytes(path: Path | None) -> Iterator[bytes]:
     """The file or standard input in pieces, as they arrive, through gzip if it is compressed."""
     with ExitStack() as stack:
         raw = cast(io.BufferedReader, stack.enter_context(path.open("rb")) if path else sys.stdin.buffer)
@@ -51,17 +54,13 @@ def read_bytes(path: Path | None) -> Generator[bytes, None, None]:
             raise UserError(f"{path} is cut short or damaged ({error})") from error
 
 
-def _decoder(encoding: str) -> codecs.IncrementalDecoder:
-    try:
-        "a".encode(encoding)  # refuses the codecs that are not for text, such as zlib
-        return codecs.getincrementaldecoder(encoding)()
-    except (LookupError, UnicodeError) as error:
-        raise UserError(f"--encoding {encoding} is not a known text encoding") from error
-
-
 def read_text(path: Path | None, encoding: str) -> Iterator[str]:
     """The text in pieces, without a byte-order mark."""
-    decoder, line, first = _decoder(encoding), 1, True
+    try:
+        "a".encode(encoding)  # refuses the codecs that are not for text, such as zlib
+    except (LookupError, UnicodeError) as error:
+        raise UserError(f"--encoding {encoding} is not a known text encoding") from error
+    decoder, line, first = codecs.getincrementaldecoder(encoding)(), 1, True
     advice = "name its encoding with --encoding, such as cp949, gbk, cp1252 or utf-16"
     try:
         for chunk in read_bytes(path):
@@ -102,3 +101,44 @@ def read_line_blocks(path: Path | str | None, encoding: str = "utf-8") -> Iterat
 def read_lines(path: Path | str | None, encoding: str = "utf-8") -> Iterator[str]:
     """As `read_line_blocks`, a line at a time."""
     return chain.from_iterable(read_line_blocks(path, encoding))
+
+
+def sample(items: Iterable[Any], length: Callable[[Any], int] = len) -> list[Any]:
+    """The first items, or fewer if they are long."""
+    taken, size = [], 0
+    for item in islice(items, SAMPLE):
+        taken.append(item)
+        if (size := size + length(item)) > MAX_LINE:
+            break
+    return taken
+
+
+@dataclass
+class Input:
+    """What a reader is given: a file, the user's options, and the count of what has been left out."""
+
+    path: Path
+    options: ReadOptions
+    drops: Drops
+    place: str = "line"  # what the numbers in messages count
+
+    def lines(self) -> Iterator[str]:
+        return read_lines(self.path, self.options.encoding)
+
+    def filled_lines(self) -> Iterator[tuple[int, str]]:
+        return ((number, line) for number, line in enumerate(self.lines(), 1) if line.strip())
+
+    @cached_property
+    def head(self) -> list[str]:
+        return sample(self.lines())
+
+    def text(self) -> str:
+        """The whole text, for the formats that cannot be parsed in pieces."""
+        text = ""
+        for piece in read_text(self.path, self.options.encoding):
+            if len(text := text + piece) > MAX_DOCUMENT:
+                raise UserError(f"{self.path} is over the limit of {MAX_DOCUMENT:,} characters; split it")
+        return text.replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", "")
+
+    def error(self, line: int, problem: str) -> UserError:
+        return UserError(f"{self.path} {self.place} {line} {problem}")

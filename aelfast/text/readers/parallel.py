@@ -6,15 +6,14 @@ from itertools import zip_longest
 from pathlib import Path
 
 from aelfast.errors import UserError
-from aelfast.text.readers.columns import QUERY_NAMES, RESPONSE_NAMES, singular
-from aelfast.text.readers.dialogue import Pairs
-from aelfast.text.readers.files import read_lines
-from aelfast.text.readers.options import ReadOptions
+from aelfast.text.readers.columns import NAMES, singular
+from aelfast.text.readers.dialogue import Dialogues
+from aelfast.text.readers.files import Input
 
 SUFFIXES = ("src", "tgt", "trg", "source", "target")
 
-_SOURCE_WORDS = QUERY_NAMES | {"from", "enc", "in", "x"}
-_TARGET_WORDS = RESPONSE_NAMES | {"r", "to", "dec", "out", "y", "dst"}
+_SOURCE_WORDS = {*NAMES["query"], "from", "enc", "in", "x"}
+_TARGET_WORDS = {*NAMES["response"], "r", "to", "dec", "out", "y", "dst"}
 
 
 def _words(path: Path) -> list[str]:
@@ -32,10 +31,7 @@ def with_partner(path: Path, others: Iterable[Path]) -> tuple[Path, Path] | None
     """The source and the target, if the name of one of `others` makes it the other side of `path`."""
     found = [pair for other in others for pair in ((path, other), (other, path)) if _goes_before(*pair)]
     if len(set(found)) > 1:
-        raise UserError(
-            f"several files could be the other side of {path}; "
-            "pass --format parallel, with each source file before its target"
-        )
+        raise UserError(f"several files could go with {path}; pass --format parallel, with the files in twos")
     return found[0] if found else None
 
 
@@ -52,14 +48,9 @@ def in_twos(paths: Sequence[Path]) -> list[tuple[Path, Path]]:
     return pairs
 
 
-def read_parallel(source: Path, target: Path, options: ReadOptions) -> Pairs:
-    sides = zip_longest(read_lines(source, options.encoding), read_lines(target, options.encoding))
-    for number, (query, response) in enumerate(sides, 1):
-        if query is not None and response is not None:
-            yield number, query, response
-            continue
-        counts = (number - 1, number + sum(1 for _ in sides))
-        sources, targets = counts if query is None else reversed(counts)
-        raise UserError(
-            f"{source} has {sources} lines but {target} has {targets}; parallel files must be equally long"
-        )
+def read_parallel(source: Input, target: Input) -> Dialogues:
+    for number, (query, response) in enumerate(zip_longest(source.lines(), target.lines()), 1):
+        if query is None or response is None:
+            one, two = (f"{file.path} has {sum(1 for _ in file.lines())}" for file in (source, target))
+            raise UserError(f"{one} lines but {two}; parallel files must be equally long")
+        yield number, query, response

@@ -1,172 +1,129 @@
-"""What a record of JSON, YAML or Parquet holds: a pair, a conversation, or many of either."""
+"""What a record of JSON, YAML or Parquet holds: a pair, a message, a conversation, or many of them."""
 
 import re
 from collections.abc import Iterable
+from functools import lru_cache
+from itertools import repeat
 from typing import Any
 
 from aelfast.errors import UserError
-from aelfast.text.readers.columns import QUERY_NAMES, RESPONSE_NAMES, candidates, find_columns, listing
-from aelfast.text.readers.dialogue import Pairs, Turn, pairs_of
-from aelfast.text.readers.drops import Drops
-from aelfast.text.readers.files import MAX_LINE, too_long
-from aelfast.text.readers.options import ReadOptions
+from aelfast.text.readers.columns import Layout, listing
+from aelfast.text.readers.dialogue import Dialogues, Log
+from aelfast.text.readers.files import MAX_LINE, Input
 
-_CONVERSATION_KEYS = frozenset(
-    ["messages", "conversations", "conversation", "dialog", "dialogue", "turns", "utterances", "chat"]
-)
-_COLLECTION_KEYS = frozenset(
-    ["data", "pairs", "records", "rows", "items", "examples", "dialogs", "dialogues"]
-)
-_CONVERSATION_ID = re.compile(r"(?i)(conv(ersation)?|dialog(ue)?|session|thread|chat|channel)[ _-]?(id)?$")
-_SPEAKER_KEYS = ("role", "from", "speaker", "sender", "author")
-_TEXT_KEYS = ("content", "value", "text", "message", "utterance")
+_TURNS = {"messages", "conversation", "dialog", "dialogue", "turns", "utterances", "chat"}
+_CONVERSATIONS = _TURNS | {"conversations"}
+_MAYBE_TURNS = {"content", "log", "transcript", "thread"}  # if they hold objects, and not a message's parts
+_COLLECTIONS = {"data", "pairs", "records", "rows", "items", "examples", "dialogs", "dialogues"}
+_ID = re.compile(r"(?i)^(?:id|conv|dialog|chat|session|[a-z]?[\W_]?\d)|\d{3}")
+_layout = lru_cache(Layout)
 
 
 class Located(list[Any]):
-    """A list that knows its line."""
+    """A list that knows its items' lines."""
 
-    line: int
-
-
-def _first(message: dict[str, Any], keys: Iterable[str]) -> Any:
-    return next((message[key] for key in keys if message.get(key) is not None), None)
+    lines: list[int]
 
 
-def _is_message(value: Any) -> bool:
-    if not isinstance(value, dict):
-        return not isinstance(value, list)
-    if candidates(list(value), RESPONSE_NAMES, None) or _CONVERSATION_KEYS.intersection(value):
-        return False
-    return any(key in value for key in _SPEAKER_KEYS) or value.keys() <= {"id", *_TEXT_KEYS}
+def _label(value: Any) -> str:
+    """A speaker, an id or a time as text."""
+    if isinstance(value, dict):
+        value = value.get("role") or value.get("name") or value.get("id")
+    return "" if value is None else str(value)
 
 
-def _is_conversation(items: list[Any]) -> bool:
-    """Whether `items` are messages, and no field says that they are from different conversations."""
-    keys = [key for key in items[0] if _CONVERSATION_ID.match(key)] if isinstance(items[0], dict) else []
-    mixed = any(isinstance(item, dict) and item.get(key) != items[0][key] for key in keys for item in items)
-    return not mixed and all(map(_is_message, items))
+def _contents(record: dict[str, Any], layout: Layout, key: str | None) -> list[tuple[str, Any]]:
+    """The dialogues that `record` wraps, each with its key; nothing if it is a pair or a message itself."""
+    fields = [(name.lower(), value) for name, value in record.items()]
+    if isinstance(record.get("columns"), list) and isinstance(record.get("data"), list):  # pandas' "split"
+        rows = (row for row in record["data"] if isinstance(row, list))
+        return [("", [dict(zip(map(str, record["columns"]), row, strict=False)) for row in rows])]
+    labels, known = fields[0][1], layout.is_pair or layout.is_message
+    columns = all(isinstance(cell, dict) and cell.keys() == labels.keys() for _, cell in fields)
+    if known and columns and not labels.keys() & {"content", "value", "text"}:  # pandas' default
+        return [("", [{name: column[label] for name, column in fields} for label in labels])]
+    who = fields[layout.speaker[0]][1] if layout.speaker and layout.text else None
+    alone = len(who) == 1 if isinstance(who, list) else "speaker" in record
+    if (layout.is_pair and not layout.vague) or (who and (alone or key in _TURNS)):
+        return []
+    lists: list[tuple[str, Any]] = [(name, value) for name, value in fields if isinstance(value, list)]
+    objects = [f for f in lists if all(type(item) is dict and "type" not in item for item in f[1])]
+    found = [f for f in lists if f[0] in _CONVERSATIONS] or [f for f in objects if f[0] in _MAYBE_TURNS]
+    if not found and not known:
+        nested = [(name, value) for name, value in fields if isinstance(value, list | dict)]
+        if len(nested) == len(fields) and all(_ID.search(name) for name, _ in lists):
+            return fields
+        found = [field for field in nested if field[0] in _COLLECTIONS | _CONVERSATIONS]
+    return found if len(found) == 1 else []
 
 
 class Records:
-    """Reads one file's records into pairs."""
+    """Reads one file's records. One that cannot be read is an error if it is the first, and else dropped."""
 
-    def __init__(self, place: str, options: ReadOptions, drops: Drops) -> None:
-        self.place, self.options, self.drops = place, options, drops
-        self.chosen = bool(options.query_column or options.response_column)
-        self._understood = False
-        self._columns: dict[tuple[str, ...], tuple[str, str]] = {}
+    def __init__(self, file: Input) -> None:
+        self.file, self.options, self._understood = file, file.options, False
 
-    def read(self, records: Iterable[tuple[int, Any]]) -> Pairs:
-        """A file of bare messages is one conversation; other fields might divide it, so those are refused."""
-        messages: list[Turn] = []
+    def read(self, records: Iterable[tuple[int, Any]], key: str | None = None) -> Dialogues:
+        """The file's records, or the items of a list under `key`."""
+        log = Log(self.file, enclosed=key is not None)
         for line, record in records:
-            if isinstance(record, dict) and record.keys() in ({"role", "content"}, {"from", "value"}):
-                turn = self._turn(line, record)
-                if turn.speaker == "system":
-                    yield from pairs_of(messages, self.drops)
-                    messages.clear()
-                messages.append(turn)
+            if isinstance(record, dict) and record:
+                yield from self._object(line, record, key, log)
+            elif isinstance(record, list) and record:
+                yield from self._nested(line, "", record)
             else:
-                yield from self._pairs(line, record)
-        yield from pairs_of(messages, self.drops)
+                self.file.drops.add("in a record that is not a pair or a conversation", line)
+        yield from log.conversations()
 
-    def _pairs(self, line: int, record: Any) -> Pairs:
-        if isinstance(record, dict):
-            yield from self._object(line, record)
-        elif not isinstance(record, list):
-            self.drops.add("in a record that is not a pair or a conversation", line)
-        elif not record:
-            self.drops.add("in an empty record", line)
-        elif self.chosen and not any(isinstance(item, dict | list) for item in record):
-            yield from self._object(line, {str(index): cell for index, cell in enumerate(record, 1)})
-        elif not self.chosen and _is_conversation(record):
-            line = getattr(record, "line", line)
-            yield from pairs_of([self._turn(line, message) for message in record], self.drops)
+    def _nested(self, line: int, key: str, items: Any) -> Dialogues:
+        lines = getattr(items, "lines", repeat(line))
+        if isinstance(items, dict):
+            return self.read([(line, items)])
+        if self.options.chosen and not any(isinstance(item, dict | list) for item in items):
+            items = [{str(index): cell for index, cell in enumerate(items, 1)}]
+        elif not any(isinstance(item, list) for item in items):
+            items = [item if isinstance(item, dict) else {"text": item} for item in items]
+        return self.read(zip(lines, items, strict=False), key)
+
+    def _object(self, line: int, record: dict[str, Any], key: str | None, log: Log) -> Dialogues:
+        if isinstance(record.get("instruction"), str) and "input" in record and not self.options.query_column:
+            record["instruction"] += " " + self._text(line, record.pop("input"))  # as in Alpaca
+        bare = key is not None and len(record) - ("id" in record) == 1
+        layout = _layout(tuple(record), self.options, bare or (bool(key) and key not in _COLLECTIONS))
+        cells = list(record.values())
+        if {dict, list, Located} & set(map(type, cells)) and (contents := _contents(record, layout, key)):
+            for name, items in contents:
+                yield from self._nested(line, name, items)
+        elif key is not None and "role" in record and not layout.text and not layout.query:  # a tool call
+            yield from self._object(line, record | {"text": None}, key, log)
+        elif layout.problem:
+            if not self._understood and not _CONVERSATIONS & record.keys():
+                raise self.file.error(line, layout.problem)
+            self.file.drops.add("without the query's or the response's field", line)
+        elif layout.is_pair:
+            self._understood = True
+            yield line, self._text(line, cells[layout.query[0]]), self._text(line, cells[layout.response[0]])
         else:
-            for item in record:
-                yield from self._pairs(line, item)
-
-    def _object(self, line: int, record: dict[str, Any]) -> Pairs:
-        names = tuple(record)
-        if names not in self._columns:
-            if isinstance(record.get("columns"), list) and isinstance(record.get("data"), list):
-                for row in record["data"]:  # pandas' orient="split"
-                    cells = row if isinstance(row, list) else [row]
-                    yield from self._object(line, dict(zip(map(str, record["columns"]), cells, strict=False)))
-                return
-            if (inner := self._inner(record)) is not None:
-                yield from self._pairs(line, inner)
-                self._understood = True
-                return
-            if not self._learn_columns(line, names):
-                return
-        query, response = (record[name] for name in self._columns[names])
-        if isinstance(query, dict) and isinstance(response, dict) and query.keys() == response.keys():
-            if not _is_message(query):  # pandas' default: each column maps row labels to cells
-                yield from (
-                    (line, self._text(line, query[key]), self._text(line, response[key])) for key in query
-                )
-                return
-        elif "instruction" in record and not self.options.query_column:  # Alpaca's task, and then its input
-            query = f"{self._text(line, query)} {self._text(line, record.get('input'))}"
-        yield line, self._text(line, query), self._text(line, response)
-
-    def _inner(self, record: dict[str, Any]) -> Any:
-        """The conversation or the collection that `record` wraps, unless it is a pair itself."""
-        sides = ((QUERY_NAMES, self.options.query_column), (RESPONSE_NAMES, self.options.response_column))
-        for keys in (_CONVERSATION_KEYS, _COLLECTION_KEYS):
-            found = [
-                value for key, value in record.items() if key.lower() in keys and isinstance(value, list)
-            ]
-            if len(found) == 1 and not all(candidates(list(record), *side) for side in sides):
-                return found[0]
-        if len(record) > 1 and all(key.isdecimal() and isinstance(row, dict) for key, row in record.items()):
-            return list(record.values())  # pandas' orient="index"
-        return None
-
-    def _learn_columns(self, line: int, names: tuple[str, ...]) -> bool:
-        """Whether records with these fields hold a pair. A fault in the first record is an error."""
-        usable = [name for name in names if name != "input" or self.chosen or "instruction" not in names]
-        try:
-            query, response = find_columns(usable, self.options, f"{self.place} {line}")
-        except UserError:
-            if (
-                names
-                and not (self._columns or self._understood)
-                and not _CONVERSATION_KEYS.intersection(names)
-            ):
-                raise
-            self.drops.add("without the query's or the response's field", line)
-            return False
-        self._columns[names] = (usable[query], usable[response])
-        return True
-
-    def _turn(self, line: int, message: Any) -> Turn:
-        if not isinstance(message, dict):
-            return Turn(line, self._text(line, message))
-        speaker = _first(message, _SPEAKER_KEYS)
-        if isinstance(speaker, dict):
-            speaker = _first(speaker, ("role", "name", "id"))
-        unwanted = message.get("weight") in (0, "0")  # OpenAI's mark for a reply not to learn
-        text = "" if unwanted else self._text(line, _first(message, _TEXT_KEYS))
-        return Turn(line, text, None if speaker is None else str(speaker).strip().lower())
+            self._understood, text, cells = True, cells[layout.text[0]], list(map(_label, cells))
+            parts = text if isinstance(text, list) and all(isinstance(part, str) for part in text) else [text]
+            wanted = record.get("weight") not in (0, "0")  # OpenAI's mark for a reply not to learn
+            cells[layout.text[0]] = " ".join([self._text(line, part) for part in parts if wanted])
+            log.add(line, layout, cells)
 
     def _text(self, line: int, value: Any) -> str:
         if isinstance(value, str):
             if len(value) > MAX_LINE:
-                raise too_long(f"a text at {self.place} {line}")
+                raise self.file.error(line, f"has a text over the limit of {MAX_LINE:,} characters")
             return value
-        if value is None or value != value:  # pandas writes a missing cell as NaN
-            return ""
+        if isinstance(value, UserError):
+            raise value
         if isinstance(value, list) and all(isinstance(part, dict) and "type" in part for part in value):
             return " ".join(self._text(line, part.get("text")) for part in value)  # OpenAI's text and images
-        if isinstance(value, list) and (
-            len(value) == 1 or all(isinstance(item, dict) and "role" in item for item in value)
-        ):
+        if isinstance(value, list) and (not value[1:] or all(type(v) is dict and "role" in v for v in value)):
             return self._text(line, value[-1])  # of a prompt given as messages, the last is what is answered
-        if isinstance(value, dict) and any(key in value for key in _TEXT_KEYS):
-            return self._text(line, _first(value, _TEXT_KEYS))
+        if isinstance(value, dict) and (found := _layout(tuple(value), self.options).text):
+            return self._text(line, list(value.values())[found[0]])
         if isinstance(value, dict | list | bytes):
             held = f"an object with {listing(list(value))}" if isinstance(value, dict) else "a list or bytes"
-            raise UserError(f"{self.place} {line} has {held} where a text should be")
-        return str(value)
+            raise self.file.error(line, f"has {held} where a text should be")
+        return "" if value is None or value != value else str(value)  # pandas writes a missing cell as NaN

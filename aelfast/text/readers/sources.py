@@ -1,18 +1,21 @@
 """Which format each argument has, and which arguments are the two sides of a parallel corpus."""
 
+import heapq
 import os
+import random
 import re
-from collections.abc import Sequence
-from contextlib import closing
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 from aelfast.errors import UserError
-from aelfast.text.readers import demo, parallel, plain, structured, tables
-from aelfast.text.readers.dialogue import Pairs
+from aelfast.text.readers import demo, parallel, plain, structured, subtitles, tables
+from aelfast.text.readers.dialogue import Dialogues, Pair, pairs_of
 from aelfast.text.readers.drops import Drops
-from aelfast.text.readers.files import read_bytes, read_lines, read_text
+from aelfast.text.readers.files import SAMPLE, Input, read_bytes, read_text, sample
 from aelfast.text.readers.options import ReadOptions
+from aelfast.text.readers.plausibility import implausible
 from aelfast.text.readers.records import Records
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
@@ -20,11 +23,19 @@ Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
 _SUFFIXES = {"csv": "csv", "json": "json", "jsonl": "json", "ndjson": "json", "yml": "yaml", "yaml": "yaml"}
 _ARCHIVES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"BZh91AY", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"7z\xbc\xaf")
 _JSON = re.compile(r'\s*(?:\{\s*"|\[\s*[\[{"])')
-_TEXT_READERS = {
+_READERS: dict[str, Callable[..., Dialogues]] = {
     "tsv": tables.read_tsv,
     "csv": tables.read_csv,
+    "xlsx": tables.read_workbook,
+    "json": lambda file: Records(file).read(structured.json_records(file)),
+    "yaml": lambda file: Records(file).read(structured.yaml_records(file)),
+    "parquet": lambda file: Records(file).read(structured.parquet_records(file)),
     "conversations": plain.read_conversations,
     "turns": plain.read_turns,
+    "parlai": plain.read_parlai,
+    "subtitles": subtitles.read_subtitles,
+    "parallel": parallel.read_parallel,
+    "sentences": lambda file: ((n, line, line) for n, line in file.filled_lines()),
 }
 
 
@@ -38,35 +49,31 @@ class Source:
 
     @property
     def place(self) -> str:
-        return "row" if self.format == "parquet" else "line"
+        return {"parquet": "row", "xlsx": "row", "subtitles": "cue"}.get(self.format, "line")
 
-    def pairs(self, options: ReadOptions, drops: Drops) -> Pairs:
-        """Every pair with text on both sides; a sentence comes paired with itself."""
-        for line, query, response in self._parse(options, drops):
-            if not query.strip() or not response.strip():
-                drops.add("with an empty side", line)
-            elif self.format == "json" and re.search("[\ud800-\udfff]", query + response):
-                drops.add("with half a character", line)  # an escaped emoji that was cut in two
-            else:
-                yield line, query, response
+    def pairs(self, options: ReadOptions, drops: Drops) -> Iterator[Pair]:
+        """Every pair, unless they do not look like dialogue; a sentence comes paired with itself."""
+        pairs = self._read(options, drops)
+        head = sample(pairs, lambda pair: len(pair[1]) + len(pair[2]))
+        if not head:
+            raise self.no_pairs(drops)
+        if options.check and self.format != "sentences" and implausible(head):
+            draw = random.Random(0).random  # a sorted file may merely start oddly, so judge all of it
+            if reason := implausible(heapq.nsmallest(SAMPLE, self._read(options, Drops()), lambda _: draw())):
+                example = f"{self.place} {head[0][0]} gives {head[0][1][:40]!r} and {head[0][2][:40]!r}"
+                raise UserError(f"{self.name} does not read as dialogue: {reason} ({example})")
+        return chain(head, pairs)
 
-    def _parse(self, options: ReadOptions, drops: Drops) -> Pairs:
-        path = self.paths[0]
-        if self.format in _TEXT_READERS:
-            return _TEXT_READERS[self.format](path, options, drops)
-        if self.format == "parallel":
-            return parallel.read_parallel(path, self.paths[1], options)
-        if self.format == "sentences":
-            lines = enumerate(read_lines(path, options.encoding), 1)
-            return ((number, line, line) for number, line in lines if line.strip())
+    def no_pairs(self, drops: Drops) -> UserError:
+        why = "; ".join(f"dropped {loss}" for loss in drops.describe(self.place)) or "it is empty"
+        return UserError(f"{self.name} has no {'text' if self.format == 'sentences' else 'pairs'}: {why}")
+
+    def _read(self, options: ReadOptions, drops: Drops) -> Iterator[Pair]:
         if self.format == "demo":
-            files = (Source(self.name, "yaml", (path,)).pairs(ReadOptions(), Drops()) for path in self.paths)
-            return demo.small_talk(files)
-        records = Records(f"{path} {self.place}", options, drops)
-        if self.format == "parquet":
-            return records.read(structured.parquet_records(path))
-        parse = structured.json_records if self.format == "json" else structured.yaml_records
-        return records.read(parse(path, options.encoding))
+            topics = (Source(self.name, "yaml", (path,)) for path in self.paths)
+            return demo.small_talk(topic._read(ReadOptions(), Drops()) for topic in topics)
+        files = [Input(path, options, drops, self.place) for path in self.paths]
+        return pairs_of(_READERS[self.format](*files), drops)
 
 
 def as_list(data: Paths) -> list[str]:
@@ -88,38 +95,34 @@ def _suffix(path: Path) -> str:
     return path.name.lower().removesuffix(".gz").rpartition(".")[2]
 
 
-def _detect(path: Path, options: ReadOptions) -> str:
-    """A format, or "lines" for text with nothing to show what belongs together."""
-    with closing(read_bytes(path)) as pieces:
-        head = next(pieces, b"")
-    suffix = _suffix(path)
-    if head.startswith(_ARCHIVES):
-        raise UserError(
-            f"{path} is a workbook or an archive; save it as CSV, or unpack it (gzip is read as it is)"
-        )
-    if head.startswith(b"PAR1\x15") or suffix == "parquet":
+def _detect(file: Input) -> str:
+    """A format, or "lines" for text with nothing to show what belongs together. A file's own marker wins."""
+    start, suffix = next(read_bytes(file.path), b""), _suffix(file.path)
+    stated = None if file.options.format == "parallel" else file.options.format
+    if start.startswith(b"PK") and suffix in ("xlsx", "xlsm"):
+        return "xlsx"
+    if start.startswith(_ARCHIVES):
+        raise UserError(f"{file.path} is an archive or an old workbook; unpack it, or save it as CSV")
+    if start.startswith(b"PAR1\x15") or "parquet" in (stated, suffix):
         return "parquet"
-    if suffix in parallel.SUFFIXES:
-        return "lines"
-    if suffix in _SUFFIXES:
-        return _SUFFIXES[suffix]
-    if suffix != "tsv" and _JSON.match(next(read_text(path, options.encoding), "")):
+    text = next(read_text(file.path, file.options.encoding), "")[:10_000].replace("\r", "\n").lstrip()
+    if subtitles.MARKER.match(text) or suffix in ("srt", "vtt"):
+        return "subtitles"
+    if plain.PARLAI.match(text):
+        return "parlai"
+    if stated or suffix in _SUFFIXES or suffix in parallel.SUFFIXES:
+        return stated or _SUFFIXES.get(suffix, "lines")
+    if suffix != "tsv" and _JSON.match(text):
         return "json"
-    lines = tables.first_lines(read_lines(path, options.encoding))
-    filled = [line for line in lines if line.strip()]
+    (delimiter, headed), filled = tables.find_delimiter(file), list(filter(str.strip, file.head))
     tabbed = sum("\t" in line for line in filled) >= len(filled) / 2
-    if delimiter := tables.headed_delimiter(lines, options):
+    if headed:
         return "tsv" if delimiter == "\t" or tabbed else "csv"
-    if (
-        suffix in ("tsv", "tab")
-        or not filled
-        or (tabbed and (options.query_column or options.response_column))
-    ):
-        return "tsv"
-    if tabbed:
-        return "conversations" if tables.holds_only_turns(filled) else "tsv"
-    if plain.END_OF_TURN in filled[0]:
+    if sum(plain.END_OF_TURN in line for line in filled) > len(filled) / 2 and not file.options.chosen:
         return "conversations"
+    if suffix in ("tsv", "tab") or tabbed:
+        turns = suffix not in ("tsv", "tab") and not file.options.chosen and plain.holds_only_turns(file)
+        return "conversations" if turns and not tables.is_quoted(file) else "tsv"
     return "yaml" if filled[0].rstrip() in ("categories:", "conversations:") else "lines"
 
 
@@ -130,30 +133,25 @@ def _parallel(source: Path, target: Path) -> Source:
 def _pair_up(sources: list[Source], options: ReadOptions) -> list[Source]:
     """Settle each file of bare lines as one side of a parallel corpus, or as conversations."""
     given = [source.paths[0] for source in sources if source.format in ("lines", "tsv", "conversations")]
-    pairs: dict[Path, Source] = {}
-    unpaired = []
-    for path in (source.paths[0] for source in sources if source.format == "lines"):
-        one_side = options.format == "parallel" or _suffix(path) in parallel.SUFFIXES
-        pair = parallel.with_partner(path, given)
-        if pair is None and one_side:  # so that one argument, such as --valid dev.src, can name both
-            pair = parallel.with_partner(path, filter(Path.is_file, path.parent.iterdir()))
-        if pair:
-            pairs.update(dict.fromkeys(map(Path.resolve, pair), _parallel(*pair)))
-        else:
-            unpaired.append((path, one_side))
-    for path, one_side in unpaired:
-        if one_side or not plain.shows_conversations(path, options, alone=len(unpaired) == 1):
+    bare = [source.paths[0] for source in sources if source.format == "lines"]
+    sides = [path for path in bare if options.format == "parallel" or _suffix(path) in parallel.SUFFIXES]
+    settled: dict[Path, Source] = {}
+    for path in bare:  # a side's partner may be in its folder, so that `--valid dev.src` names both
+        beside = filter(Path.is_file, path.parent.iterdir()) if path in sides else ()
+        if pair := parallel.with_partner(path, given) or parallel.with_partner(path, beside):
+            settled.update(dict.fromkeys(map(Path.resolve, pair), _parallel(*pair)))
+    unpaired = [path for path in bare if path.resolve() not in settled]
+    for path in unpaired:
+        settled[path.resolve()] = Source(str(path), "turns", (path,))
+        if path in sides or not plain.shows_conversations(Input(path, options, Drops()), len(unpaired) == 1):
+            if path not in sides and len(unpaired) == 1:
+                settled[path.resolve()].pairs(options, Drops())  # raises if the advice below is unsound
             raise UserError(
                 f"it is unclear what answers each line of {path}. If it is the same line of another file, "
                 "pass both with --format parallel; if it is the next line, pass --format turns"
             )
-    settled: list[Source] = []
-    for source in sources:
-        if (both := pairs.get(source.paths[0].resolve())) is None:
-            settled.append(replace(source, format="turns") if source.format == "lines" else source)
-        elif both not in settled:
-            settled.append(both)
-    return settled
+    found = [settled.get(source.paths[0].resolve(), source) for source in sources]
+    return [one for index, one in enumerate(found) if one.format != "parallel" or one not in found[:index]]
 
 
 def find_sources(data: Paths, options: ReadOptions, language: str = "en") -> list[Source]:
@@ -166,6 +164,5 @@ def find_sources(data: Paths, options: ReadOptions, language: str = "en") -> lis
             sources.append(Source(name, "demo", demo.demo_files(language)))
         else:
             path = existing_file(name)
-            stated = None if options.format == "parallel" else options.format
-            sources.append(Source(name, stated or _detect(path, options), (path,)))
+            sources.append(Source(name, _detect(Input(path, options, Drops())), (path,)))
     return _pair_up(sources, options)

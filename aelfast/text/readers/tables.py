@@ -1,60 +1,38 @@
-"""TSV and CSV."""
+"""TSV, CSV and workbooks."""
 
 import csv
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import chain, dropwhile, islice, pairwise
-from pathlib import Path
+from dataclasses import asdict, replace
+from itertools import chain, dropwhile
+from typing import Any
+from zipfile import ZipFile
 
 from aelfast.errors import UserError
-from aelfast.text.readers.columns import (
-    ADVICE,
-    QUERY_NAMES,
-    RESPONSE_NAMES,
-    candidates,
-    find_columns,
-    listing,
-)
-from aelfast.text.readers.dialogue import Pairs
-from aelfast.text.readers.drops import Drops
-from aelfast.text.readers.files import MAX_LINE, read_lines
-from aelfast.text.readers.options import ReadOptions
+from aelfast.text.readers.columns import Layout
+from aelfast.text.readers.dialogue import Dialogues, Log
+from aelfast.text.readers.files import MAX_LINE, Input, check_expansion, sample
+from aelfast.text.readers.plain import holds_only_turns
 
 Row = tuple[int, list[str]]  # the line where it starts, and its cells
 
-_SAMPLE = 1_000  # lines or rows that decide how a file is read
 _TITLE_ROWS = 20
 _QUOTED_CELLS = re.compile(r'(?:(?:"(?:[^"]|"")*+"|[^"\t\n]*+)[\t\n])*+')
 _OPEN_CELL = re.compile(r'"(?:[^"]|"")*+')
 
 
-def first_lines(lines: Iterable[str]) -> list[str]:
-    """Enough of a file to tell its layout."""
-    taken, size = [], 0
-    for line in islice(lines, _SAMPLE):
-        taken.append(line)
-        size += len(line)
-        if size > MAX_LINE:
-            break
-    return taken
-
-
-def _csv_rows(lines: Iterable[str], delimiter: str, name: object) -> Iterator[Row]:
+def _csv_rows(file: Input, lines: Iterable[str], delimiter: str) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
     ended = (line.replace("\r", " ") + "\n" for line in lines)
-    reader = csv.reader(ended, delimiter=delimiter, skipinitialspace=True, strict=True)
-    start = 1
+    reader, start = csv.reader(ended, delimiter=delimiter, skipinitialspace=True, strict=True), 1
     try:
         for cells in reader:
             yield start, cells
             start = reader.line_num + 1
     except csv.Error as error:
-        raise UserError(
-            f"{name} line {start} is not valid CSV ({error}): look for an unclosed quote. "
-            "With --format tsv, tabs separate the columns and a quote is text"
-        ) from error
+        raise file.error(start, f"is not valid CSV ({error}): look for an unclosed quote") from error
 
 
 def _width(cells: Sequence[str]) -> int:
@@ -62,161 +40,135 @@ def _width(cells: Sequence[str]) -> int:
     return next((len(cells) - index for index, cell in enumerate(reversed(cells)) if cell.strip()), 0)
 
 
-def _usual_width(rows: Sequence[Row]) -> int:
-    widths = Counter(_width(cells) for _, cells in rows if _width(cells) > 1)
-    return min(
-        widths,
-        key=lambda width: (-widths[width], width),
-        default=min(2, max(len(cells) for _, cells in rows)),
-    )
+def _find_header(file: Input, rows: Sequence[Row]) -> Row | None:
+    """The first row that names the columns to read. Any rows above it are a title."""
+    unset: Any = {name: None for name, value in asdict(file.options).items() if str(value).isdecimal()}
+    layouts = ((row, Layout(row[1], replace(file.options, **unset))) for row in rows[:_TITLE_ROWS])
+    return next((row for row, layout in layouts if layout.is_pair or layout.is_message), None)
 
 
-def _find_header(rows: Sequence[Row], options: ReadOptions) -> Row | None:
-    """The first row that names both columns. Any rows above it are a title."""
-    sides = ((QUERY_NAMES, options.query_column), (RESPONSE_NAMES, options.response_column))
-    named = [(usual, None if chosen and chosen.isdecimal() else chosen) for usual, chosen in sides]
-    for line, cells in rows[:_TITLE_ROWS]:
-        if all(candidates(cells, usual, chosen) for usual, chosen in named):
-            return line, cells
-    return None
+def find_delimiter(file: Input) -> tuple[str, bool]:
+    """The delimiter that gives a header, or else the most regular rows; and whether there is a header."""
+    ranks = []
+    for mark in "\t,;|":
+        rows: list[Row] = []
+        with suppress(UserError):  # the head may end inside a quoted cell; real faults show on the full read
+            rows.extend(row for row in _csv_rows(file, file.head, mark) if _width(row[1]))
+        header, widths = _find_header(file, rows), Counter(len(cells) for _, cells in rows if len(cells) > 1)
+        ranks.append((not header, header[0] if header else -max(widths.values(), default=0), mark))
+    headless, _, mark = min(ranks)
+    return mark, not headless
 
 
-def _sample(lines: Sequence[str], delimiter: str) -> list[Row]:
-    rows: list[Row] = []
-    with suppress(UserError):  # the sample may end inside a quoted cell; real faults show on the full read
-        rows.extend(row for row in _csv_rows(lines, delimiter, "") if _width(row[1]))
-    return rows
-
-
-def headed_delimiter(lines: Sequence[str], options: ReadOptions) -> str | None:
-    """The delimiter under which the file has a header, if any."""
-    headers = {mark: _find_header(_sample(lines[: 5 * _TITLE_ROWS], mark), options) for mark in "\t,;|"}
-    found = {mark: header[0] for mark, header in headers.items() if header}
-    return min(found, key=found.__getitem__, default=None)
-
-
-def _is_quoted(lines: Iterable[str]) -> bool:
+def is_quoted(file: Input) -> bool:
     """Whether a TSV is quoted as pandas and spreadsheets do it. In any other, a quote is text.
 
     From the first quote on, all must be well formed, and something must have called for them.
     """
-    numbered = dropwhile(lambda item: '"' not in item[1], enumerate(lines))
+    numbered = dropwhile(lambda item: '"' not in item[1], enumerate(file.lines()))
     start, first = next(numbered, (0, ""))
-    text = "\n".join(first_lines(chain([first], (line for _, line in numbered)))) + "\n"
+    text = "\n".join(sample(chain([first], (line for _, line in numbered)))) + "\n"
     rest = _QUOTED_CELLS.sub("", text, count=1)
     if not first or (rest and not (_OPEN_CELL.fullmatch(rest) and next(numbered, None))):
         return False
     rows = [line.split("\t") for line in text.removesuffix(rest).split("\n") if line.strip()]
     cells = [cell for row in rows for cell in row if cell]
     doubled = any('""' in cell and cell != '""' for cell in cells)
-    widths = {len(row) for row in rows}
-    broken = len(widths) > 1 and any(cell.count('"') % 2 for cell in cells)
+    broken = len({len(row) for row in rows}) > 1 and any(cell.count('"') % 2 for cell in cells)
     return doubled or broken or (not start and len(rows) > 1 and all(cell[0] == '"' for cell in cells))
 
 
-def _pairs(
-    rows: Iterable[Row], header: Row | None, width: int, columns: tuple[int, int], drops: Drops
-) -> Pairs:
-    query, response = columns
-    needed = max(columns) + 1
-    start, names = header or (0, None)
-    for line, cells in rows:
-        if line > start and needed <= len(cells) <= width and cells != names:
-            if cells[query] or cells[response] or _width(cells):
-                yield line, cells[query], cells[response]
-        elif not _width(cells) or line == start:
+def _first_rows(rows: Iterator[Row]) -> list[Row]:
+    return sample((row for row in rows if _width(row[1])), lambda row: sum(map(len, row[1])))
+
+
+def _layout(file: Input, head: list[Row], tsv: bool) -> tuple[int, Layout]:
+    """The header's line, or 0, and the columns. Only a TSV of two columns needs no header and no option."""
+    widths = Counter(_width(cells) for _, cells in head if _width(cells) > 1)
+    width = min(widths, key=lambda width: (-widths[width], width), default=2)
+    header, bare = _find_header(file, head), tsv and width == 2
+    if bare and header and any(_width(row[1]) >= _width(header[1]) for row in head if row < header):
+        header = None  # below other pairs, "question<TAB>answer" is one more pair
+    line, cells = header or next((row for row in head if _width(row[1]) == width), head[0])
+    if tsv and all(len(cells) < 2 for _, cells in head):
+        raise file.error(line, "has no tab between a query and a response; for one side, see --format")
+    unnamed = bare and not header and not file.options.chosen
+    layout = Layout(["query", "response"] if unnamed else cells[: _width(cells)], file.options)
+    if layout.problem:
+        turns = "; if it is a conversation, pass --format conversations" * (tsv and holds_only_turns(file))
+        raise file.error(line, layout.problem + turns)
+    return line if header else 0, layout
+
+
+def _read_table(file: Input, head: list[Row], rest: Iterator[Row], tsv: bool = False) -> Dialogues:
+    start, layout = _layout(file, head, tsv)
+    names, width, log = list(layout.names) if start else None, len(layout.names), Log(file)
+    query, response = layout.text[:1] * 2 if layout.is_message else layout.query + layout.response
+    needed, paired = max(query, response) + 1, not layout.is_message
+    fits = [len(cells) >= needed and _width(cells) <= width for line, cells in head if line > start]
+    if (wrong := fits.count(False)) > len(fits) / 2:
+        raise UserError(f"{file.path}: {wrong} of the first {len(fits)} rows do not have {width} columns")
+    for line, cells in chain(head, rest):
+        if line == start or not any(map(str.strip, cells)):
             continue
-        elif line < start or cells == names:
-            drops.add("in a title or a repeated header", line)
-        elif len(cells) >= needed and _width(cells) <= width:
+        if line < start or (names and cells[:width] == names):
+            file.drops.add("in a title or a repeated header", line)
+        elif len(cells) < needed or (len(cells) > width and _width(cells) > width):
+            file.drops.add(f"without exactly {width} columns", line)
+        elif paired:
             yield line, cells[query], cells[response]
         else:
-            drops.add(f"without exactly {width} columns", line)
+            log.add(line, layout, cells + [""] * (width - len(cells)))
+    yield from log.conversations()
 
 
-def _read(
-    path: Path, rows: Iterable[Row], sample: list[Row], header: Row | None, options: ReadOptions, drops: Drops
-) -> Pairs:
-    width = _width(header[1]) if header else _usual_width(sample)
-    line, names = header or next((row for row in sample if _width(row[1]) == width), sample[0])
-    if header is None and not (options.query_column or options.response_column):
-        columns = (0, 1)
-    else:
-        columns = find_columns(names[:width], options, f"{path} line {line}")
-    body = [cells for start, cells in sample if not header or start > line]
-    wrong = sum(len(cells) <= max(columns) or _width(cells) > width for cells in body)
-    if wrong > len(body) / 2:
-        raise UserError(
-            f"{path}: {wrong} of the first {len(body)} rows do not have {width} columns; see --format"
-        )
-    return _pairs(rows, header, width, columns, drops)
+def read_csv(file: Input) -> Dialogues:
+    rows = _csv_rows(file, file.lines(), find_delimiter(file)[0])
+    return _read_table(file, head, rows) if (head := _first_rows(rows)) else iter(())
 
 
-def read_csv(path: Path, options: ReadOptions, drops: Drops) -> Pairs:
-    lines = first_lines(read_lines(path, options.encoding))
-    delimiter = headed_delimiter(lines, options) or max("\t,;|", key=lambda mark: _regularity(lines, mark))
-    sample = _sample(lines, delimiter)
-    rows = _csv_rows(read_lines(path, options.encoding), delimiter, path)
-    if not sample:
-        sample = list(islice((row for row in rows if _width(row[1])), 1))  # raises if the first row is broken
-        if not sample:
-            return iter(())
-    header = _find_header(sample, options)
-    if header is None and not (options.query_column and options.response_column):
-        line, cells = max(sample[:3], key=lambda row: _width(row[1]))  # below a title, if there is one
-        raise UserError(
-            f"{path} has no header with usual names, such as query and response. Line {line} has "
-            f"{listing(cells)}; {ADVICE}, by name, or by number if there is no header"
-        )
-    return _read(path, rows, sample, header, options, drops)
+def read_tsv(file: Input) -> Dialogues:
+    rows: Iterator[Row] = enumerate((line.split("\t") for line in file.lines()), 1)
+    if file.options.format is None and is_quoted(file):
+        rows = _csv_rows(file, file.lines(), "\t")
+    return _read_table(file, head, rows, tsv=True) if (head := _first_rows(rows)) else iter(())
 
 
-def _regularity(lines: Sequence[str], delimiter: str) -> int:
-    """How many rows have the usual number of cells, if that is more than one."""
-    widths = Counter(len(cells) for _, cells in _sample(lines, delimiter) if len(cells) > 1)
-    return max(widths.values(), default=0)
+def _cell_text(cell: Any) -> str:
+    if cell.value is None or cell.data_type == "e":  # an error, such as #N/A
+        return ""
+    percent = cell.data_type == "n" and cell.number_format.endswith("%")
+    return f"{100 * cell.value:g}%" if percent else str(cell.value).replace("_x000D_", " ")  # an escaped CR
 
 
-def _is_numbered(lines: Sequence[str]) -> bool:
-    """Whether the first of the tab-separated columns counts the rows."""
-    firsts = [line.partition("\t")[0].strip() for line in lines if line.strip()][1:]
-    numbers = [int(cell) for cell in firsts if cell.isdecimal() and len(cell) < 20]
-    return len(numbers) == len(firsts) > 2 and all(a <= b for a, b in pairwise(numbers))
+def read_workbook(file: Input) -> Dialogues:
+    """Every visible sheet with a header, a row at a time: loading a sheet whole fills in its empty cells."""
+    import openpyxl
 
+    stored, expanded = file.path.stat().st_size, 0
 
-def holds_only_turns(lines: Sequence[str]) -> bool:
-    """Whether tabbed lines are conversations: some have over two cells, and no column is an id or a label."""
-    rows = [line.rstrip().split("\t") for line in lines]
-    widths = {len(row) for row in rows}
-    if max(widths) <= 2 or _is_quoted(lines) or _is_numbered(lines):
-        return False
-    columns = list(zip(*rows, strict=True)) if len(widths) == 1 else []
-    numeric = any(not any(map(str.isalpha, "".join(column[1:] or column))) for column in columns)
-    return not numeric and not any(len(set(column)) < min(20, len(rows) / 10) for column in columns)
+    def rows_of(sheet: Any) -> Iterator[Row]:
+        nonlocal expanded
+        sheet.reset_dimensions()  # some programs write wrong ones
+        for number, row in enumerate(sheet.iter_rows(), 1):
+            cells = list(map(_cell_text, row))
+            expanded += 30 * (len(cells) + 1) + sum(map(len, cells))  # one shared string can fill every cell
+            check_expansion(file.path, stored, expanded)
+            yield number, cells
 
-
-def read_tsv(path: Path, options: ReadOptions, drops: Drops) -> Pairs:
-    lines = first_lines(read_lines(path, options.encoding))
-    rows: Iterable[Row]
-    if options.format is None and _is_quoted(read_lines(path, options.encoding)):
-        rows, sample = _csv_rows(read_lines(path, options.encoding), "\t", path), _sample(lines, "\t")
-    else:
-        rows = enumerate((line.split("\t") for line in read_lines(path, options.encoding)), 1)
-        sample = [(number, line.split("\t")) for number, line in enumerate(lines, 1) if line.strip()]
-    if not sample:
-        return _pairs(rows, None, 2, (0, 1), drops)
-    header, width = _find_header(sample, options), _usual_width(sample)
-    if header and any(_width(cells) >= _width(header[1]) for line, cells in sample if line < header[0]):
-        header = None if width == 2 else header  # below other pairs, "question<TAB>answer" is one more pair
-    if width < 2:
-        raise UserError(
-            f"{path} line {sample[0][0]} has no tab between a query and a response; "
-            "for a file of one side only, pass both with --format parallel"
-        )
-    if not (header or options.query_column or options.response_column) and (width > 2 or _is_numbered(lines)):
-        line, cells = next(row for row in sample if _width(row[1]) == width)
-        raise UserError(
-            f"{path} has no header with usual names, and line {line} has {listing(cells)}; {ADVICE}, "
-            "or pass --format conversations if each line is a conversation"
-        )
-    return _read(path, rows, sample, header, options, drops)
+    try:
+        with file.path.open("rb") as stream:
+            check_expansion(file.path, stored, sum(part.file_size for part in ZipFile(stream).infolist()))
+            book = openpyxl.load_workbook(stream, read_only=True, data_only=True, keep_links=False)
+            visible = (rows_of(sheet) for sheet in book.worksheets if sheet.sheet_state == "visible")
+            sheets = [(head, rows) for rows in visible if (head := _first_rows(rows))]
+            headed = [sheet for sheet in sheets if _find_header(file, sheet[0])] or sheets
+            for head, rows in sheets:
+                if (head, rows) in headed:
+                    yield from _read_table(file, head, rows)
+                else:
+                    file.drops.add("in a sheet without a header", 1, len(head) + sum(1 for _ in rows))
+    except UserError:
+        raise
+    except Exception as error:  # openpyxl passes on whatever zipfile, zlib and its XML parser raise
+        raise UserError(f"{file.path} is not a readable .xlsx workbook ({error}); save it as CSV") from error
