@@ -86,10 +86,14 @@ FORMS = {
         {"prompt": chat(("system", "x"), ("user", q)), "completion": chat(("assistant", r))} for q, r in PAIRS
     ),
     "daily.txt": "".join(f"{query} __eou__ {response} __eou__\n" for query, response in PAIRS),
-    "labelled-daily.tsv": "".join(f"{q} __eou__ {r} __eou__\t2 1\thappy\n" for q, r in PAIRS),
+    "labelled-daily.tsv": "dialog\tact\temotion\n"
+    + "".join(f"{q} __eou__ {r} __eou__\t2 1\thappy\n" for q, r in PAIRS),
     "episodes.conv": "".join(f"E\nM {query}\nM {response}\n" for query, response in PAIRS),
     "irc.txt": "\n".join(f"[10:05] <ann> {query}\n[10:06] <bo> {response}\n" for query, response in PAIRS),
     "parlai.txt": "".join(f"text:{q}\tlabels:{r}|other\tepisode_done:True\n" for q, r in PAIRS),
+    "parlai-saved.txt": table(
+        [("text:context",), *((f"text:{q}", f"labels:{r}") for q, r in PAIRS)], delimiter="\t"
+    ),
     "log.csv": table([LOG_NAMES, *LOG]),
     "interleaved.csv": table([("Our chats",), LOG_NAMES, *LOG[::2], (), *LOG[1::2]], delimiter=";"),
     "log.tsv": table([LOG_NAMES, *LOG], delimiter="\t"),
@@ -381,6 +385,7 @@ def test_an_ambiguous_file_lists_its_columns_and_reads_with_the_option(save, nam
         ("a.yml", "conversations:\n- - a\n - b: [\n", "line 3 is not valid YAML"),
         ("a.yml", "conversations:\n- - *smiles\n  - b\n", "quote any turn"),
         ("a.xlsx", "PK\x03\x04", "save it as CSV"),
+        ("a.txt", '"Hi, you __eou__ Yo __eou__",2 1\n', "quoted cells"),
         ("a.xls", b"\xd0\xcf\x11\xe0", "save it as CSV"),
         ("a.csv", "case,role,text\n1,user,a\n2,bot,b\n", "line 2 has no conversation_id"),
         ("a.csv", "chat_id,text\n1,a\n,b\n", "line 3 has no conversation_id"),

@@ -8,9 +8,10 @@ from aelfast.text.readers.dialogue import Dialogues, Turn
 from aelfast.text.readers.files import Input
 
 END_OF_TURN = "__eou__"  # DailyDialog's, in place of a tab
-PARLAI = re.compile(r"(?=(?:.*\t)?text:)(?:.*\t)?(?:labels|eval_labels|episode_done):")
+PARLAI = re.compile(r'(?m)^(?=(?:.*\t)?"?text:)(?:.*\t)? ?"?(?:labels|eval_labels|episode_done):')
 _TIME = r"\[?\d[\d/.:, -]{3,24}(?:\s?[AaPp][Mm])?\]?[ -]{0,3}"
 _SPEAKER = re.compile(rf"\s*(?:{_TIME})?<?([^\W\d_][\w .#-]{{0,23}}?)\s*(?:[:>]\s|:$|：|:(?=[^\x00-\x7f]))")
+_TABLE = re.compile(rf' {END_OF_TURN} ?"(?:[\t,;]|$)| {END_OF_TURN}[,;"]')  # as a spreadsheet saves it
 _RULE = re.compile(r"\s*(?:[-=*#_]{3,}\s*)?")  # an empty line or a rule such as --- ends a conversation
 
 
@@ -48,21 +49,26 @@ def holds_only_turns(file: Input) -> bool:
     return max(map(len, rows), default=0) > 2 and not labelled and not _has_numbers(rows)
 
 
+def marks_turns(file: Input) -> bool:
+    return sum(END_OF_TURN in line for line in file.head) > sum(map(bool, file.head)) / 2
+
+
 def _turns_of(line: str) -> list[str]:
-    cells = line.rstrip().split("\t")
-    if END_OF_TURN in line:  # the marked turns may stand between columns of ids and labels
-        marked = [cell for cell in cells if END_OF_TURN in cell]
-        ended = marked[-1].rstrip().endswith(END_OF_TURN)
-        cells = marked if ended else [cell for cell in cells if any(map(str.isalpha, cell))]
-    return [turn for cell in cells for turn in cell.rstrip().removesuffix(END_OF_TURN).split(END_OF_TURN)]
+    """DailyDialog's turns may stand between columns of ids and labels, and below a header."""
+    cells = [cell.rstrip() for cell in line.split("\t") if any(map(str.isalpha, cell))]
+    if not (marked := [cell for cell in cells if END_OF_TURN in cell]):
+        return [line]
+    cells = marked if marked[-1].endswith(END_OF_TURN) else cells
+    return [turn for cell in cells for turn in cell.removesuffix(END_OF_TURN).split(END_OF_TURN)]
 
 
 def read_conversations(file: Input) -> Dialogues:
     """One conversation a line."""
-    rows = [_turns_of(line) for line in file.head if line.strip()]
-    if file.options.check and len(rows) > 1 and _has_numbers(rows):
-        raise file.error(1, "starts a table with a column of numbers, which are not turns")
-    return ([Turn(number, text) for text in _turns_of(line)] for number, line in file.filled_lines())
+    split = _turns_of if marks_turns(file) else lambda line: line.rstrip().split("\t")
+    rows = [split(line) for line in file.head if line.strip()]
+    if file.options.check and (_TABLE.search("".join(file.head)) or (rows[1:] and _has_numbers(rows))):
+        raise file.error(1, "starts a table with quoted cells or a column of numbers, which are not turns")
+    return ([Turn(number, text) for text in split(line)] for number, line in file.filled_lines())
 
 
 def read_turns(file: Input) -> Dialogues:
@@ -90,7 +96,8 @@ def read_turns(file: Input) -> Dialogues:
 def read_parlai(file: Input) -> Dialogues:
     """An example a line, as `name:value` fields between tabs. Of several labels, the first is taken."""
     for number, line in file.filled_lines():
-        fields = dict(field.partition(":")[::2] for field in line.split("\t"))
+        cells = (cell[1:-1].replace('""', '"') if cell[:1] == '"' else cell for cell in line.split("\t"))
+        fields = dict(cell.strip().partition(":")[::2] for cell in cells)
         query = re.sub(r"^.*persona: .*?(?:\\n|$)|^__SILENCE__$", "", fields.get("text", ""))
         sides = query, fields.get("labels", fields.get("eval_labels", "")).partition("|")[0]
         query, response = (re.sub(r"\\[ntr]", " ", side).replace("__PIPE__", "|") for side in sides)

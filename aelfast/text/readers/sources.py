@@ -108,7 +108,7 @@ def _detect(file: Input) -> str:
     text = next(read_text(file.path, file.options.encoding), "")[:10_000].replace("\r", "\n").lstrip()
     if subtitles.MARKER.match(text) or suffix in ("srt", "vtt"):
         return "subtitles"
-    if plain.PARLAI.match(text):
+    if plain.PARLAI.search(text):
         return "parlai"
     if stated or suffix in _SUFFIXES or suffix in parallel.SUFFIXES:
         return stated or _SUFFIXES.get(suffix, "lines")
@@ -118,7 +118,7 @@ def _detect(file: Input) -> str:
     tabbed = sum("\t" in line for line in filled) >= len(filled) / 2
     if headed:
         return "tsv" if delimiter == "\t" or tabbed else "csv"
-    if sum(plain.END_OF_TURN in line for line in filled) > len(filled) / 2 and not file.options.chosen:
+    if plain.marks_turns(file) and not file.options.chosen:
         return "conversations"
     if suffix in ("tsv", "tab") or tabbed:
         turns = suffix not in ("tsv", "tab") and not file.options.chosen and plain.holds_only_turns(file)
