@@ -40,6 +40,22 @@ Block take(Index place) {
 
 void unmap(Block block) { munmap(block.data, block.bytes); }
 
+// A large block starts on a huge page, or its two ends would be faulted in as 512 small ones.
+Block map(Index bytes) {
+  const Index spare = bytes < kHugePage ? 0 : kHugePage;
+  char* data = (char*)mmap(nullptr, bytes + spare, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (data == MAP_FAILED) throw std::bad_alloc();
+  if (!spare) return {data, bytes};
+  const Index before = -(uintptr_t)data % kHugePage;
+  if (before) unmap({data, before});
+  data += before;
+  unmap({data + bytes, spare - before});
+#ifdef MADV_HUGEPAGE
+  madvise(data, bytes, MADV_HUGEPAGE);
+#endif
+  return {data, bytes};
+}
+
 // Few distinct sizes, so that a block also serves the slightly larger tensor of a later batch.
 Index size_class(Index bytes) {
   if (bytes >= kHugePage) return (bytes + kHugePage - 1) / kHugePage * kHugePage;
@@ -51,8 +67,8 @@ Index size_class(Index bytes) {
 }  // namespace
 
 Block allocate(Index bytes) {
-  void* data;
   if (bytes < kSmallestMapped) {
+    void* data;
     if (posix_memalign(&data, 64, bytes)) throw std::bad_alloc();
     return {data, bytes};
   }
@@ -64,12 +80,7 @@ Block allocate(Index bytes) {
       if (cache[i].bytes >= bytes && cache[i].bytes <= (best < 0 ? bytes + bytes / 2 : cache[best].bytes)) best = i;
     if (best >= 0) return take(best);
   }
-  data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (data == MAP_FAILED) throw std::bad_alloc();
-#ifdef MADV_HUGEPAGE
-  if (bytes >= kHugePage) madvise(data, bytes, MADV_HUGEPAGE);
-#endif
-  return {data, bytes};
+  return map(bytes);
 }
 
 void release(Block block) {
