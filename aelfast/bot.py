@@ -7,13 +7,14 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields, replace
 from itertools import islice
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 
 from aelfast import kernels, schema
 from aelfast.decoding import DecodeConfig, Decoder
+from aelfast.decoding.config import RERANKING
 from aelfast.errors import UserError
 from aelfast.models import Networks, build
 from aelfast.runs import Run
@@ -27,6 +28,15 @@ T = TypeVar("T")
 BATCH_SIZE = 64
 # Above this share of unknown words in the replies, a perplexity comes with a warning.
 MANY_UNKNOWN = 0.05
+# Like a temperature, any of these turns reranking off.
+_NOT_RERANKING = ("sample", "beam", "length_penalty", "length_bonus", "mmi_weight")
+
+
+class Reply(NamedTuple):
+    """A reply's `text`, and the `score` by which the decoder judged it. Higher is better."""
+
+    text: str
+    score: float
 
 
 class Bot:
@@ -37,11 +47,14 @@ class Bot:
 
     def __init__(self, run: Run, device: torch.device, **decoding: Any) -> None:
         self.run, self.config, self.device = run, run.config, device
-        self.decoding = _override(run.config.decoding, decoding)
+        # A run that is still training answers by its beam until its matcher is ready.
+        waiting = {} if "matcher" in run.summary().ended else {"best_of": 0}
+        self.decoding = _override(replace(run.config.decoding, **waiting), decoding)
         self.codec = run.codec()
         self.networks = _load_networks(run, self.codec).to(device).eval().requires_grad_(False)
         self.precision = kernels.precision(device)
-        self._decoder = Decoder(self.networks.generator, self.networks.language_model, self.precision)
+        networks = self.networks
+        self._decoder = Decoder(networks.generator, networks.language_model, self.precision, networks.matcher)
         self._random = np.random.default_rng(self.decoding.seed)
 
     def reply(self, queries: Iterable[str], *, batch_size: int | None = None, **decoding: Any) -> list[str]:
@@ -52,19 +65,25 @@ class Bot:
         self, queries: Iterable[str], *, batch_size: int | None = None, **decoding: Any
     ) -> Iterator[str]:
         """As `reply`, giving each batch's replies before it decodes the next."""
+        return (reply.text for reply in self.scored(queries, batch_size=batch_size, **decoding))
+
+    def scored(
+        self, queries: Iterable[str], *, batch_size: int | None = None, **decoding: Any
+    ) -> Iterator[Reply]:
+        """As `stream`, with each reply's score. That of a blank query's is -inf."""
         config, random = self._settings(decoding)
         texts = _texts(queries)
         replies = (
-            self.codec.decode(reply.ids)
+            Reply(self.codec.decode(reply.ids), reply.score)
             for part in _parts(filter(str.strip, texts), batch_size, config)
             for reply in self._decoder.reply(self.codec.encode_queries(part).to(self.device), config, random)
         )
-        return (next(replies) if text.strip() else "" for text in texts)
+        return (next(replies) if text.strip() else Reply("", -math.inf) for text in texts)
 
     def n_best(
         self, queries: Iterable[str], n: int, *, batch_size: int | None = None, **decoding: Any
     ) -> list[list[str]]:
-        """For each query, the `n` best replies of a beam at least that wide, best first; or `n` samples."""
+        """For each query, up to `n` best replies of the beam or of reranking, best first; or `n` samples."""
         config, random = self._settings({**decoding, "n_best": n})
         texts = _texts(queries)
         lists = (
@@ -154,6 +173,17 @@ def _override(config: DecodeConfig, settings: dict[str, Any]) -> DecodeConfig:
         raise UserError(f"{unknown[0]} is not a decoding setting; they are {', '.join(names)}")
     # Whoever asks for a temperature or a beam expects it to take effect, whichever way the run decodes.
     sampling, searching = settings.keys() & {"temperature", "top_k"}, settings.keys() & {"beam"}
+    others = sampling | {name for name in _NOT_RERANKING if settings.get(name)}
+    if reranking := {
+        name for name in RERANKING if name in settings and (name != "best_of" or settings[name])
+    }:
+        if others:
+            raise UserError(f"{min(others)} has no effect on reranking, which {min(reranking)} is for")
+        if not settings.get("best_of", config.best_of):
+            raise UserError(f"{min(reranking)} has no effect unless best_of is set")
+        settings = {"sample": False, **settings}
+    elif others:
+        settings = {**settings, "best_of": 0}
     if sampling or searching:
         settings = {"sample": bool(sampling), **settings}
         if unused := searching if settings["sample"] else sampling:
@@ -190,7 +220,7 @@ def _pairs(pairs: Iterable[tuple[str, str]]) -> Iterator[list[str]]:
 
 def _parts(items: Iterable[T], size: int | None, config: DecodeConfig) -> Iterator[Sequence[T]]:
     if size is None:
-        size = max(1, BATCH_SIZE * 5 // max(config.beam, config.n_best))
+        size = max(1, BATCH_SIZE * 5 // max(config.beam, config.n_best, config.best_of))
     size = schema.convert(size, Annotated[int, schema.Range(1, 10**9)], "the batch size")
     source = iter(items)
     while part := list(islice(source, size)):

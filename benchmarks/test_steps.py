@@ -68,7 +68,7 @@ def test_step(
     contest: Contest, corpus_file: Path, recipe: str, stage: str, target: float, gpu_target: float
 ) -> None:
     settings = {"text.min_count": 1, "machine.device": "cpu" if contest.device.type == "cpu" else "auto"}
-    settings |= {"training.softmax": "full"}
+    settings |= {"training.softmax": "full", "ael.steering": False}
     settings |= {"text.max_vocabulary": KIMS_VOCABULARY} if recipe == "mixed" else {}
     config, data = resolve(recipe, settings), [str(corpus_file)]
     corpus = prepare(data, data, [], config.text, ReadOptions(), 0)

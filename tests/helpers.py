@@ -21,6 +21,7 @@ SENTENCES = [f"today {name} talks about {thing}." for name, thing in product(NAM
 TINY = {
     "model.embedding_size": 8,
     "model.hidden_size": 12,
+    "model.matcher_size": 16,
     "model.filters": 4,
     "model.head_size": 4,
     "model.syllable_size": 3,

@@ -5,7 +5,9 @@ from typing import Any
 
 _FLAGS = {
     "beam": (int, "search with a beam of N; 1 is greedy"),
-    "n_best": (int, "pick each reply at random from the beam's N best"),
+    "best_of": (int, "draw N samples, and let the run's matcher pick one"),
+    "guidance": (float, "how far the matcher steers those samples; less is more fluent and less relevant"),
+    "n_best": (int, "pick each reply at random from the N best"),
     "temperature": (float, "sample, with the logits divided by X"),
     "top_k": (int, "sample among the N likeliest words"),
     "seed": (int, "the seed of samples and random picks"),

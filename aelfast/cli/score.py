@@ -3,7 +3,7 @@
 import argparse
 
 from aelfast.cli import reading, scoring
-from aelfast.text.config import LANGUAGES
+from aelfast.text.config import language_code
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -13,7 +13,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--queries", metavar="FILE", help="one query a line, for Echo and similarity to the query"
     )
     parser.add_argument("--train", metavar="DATA", nargs="+", help="the training pairs, for Novelty")
-    parser.add_argument("--language", choices=LANGUAGES, default="en", help="(default: %(default)s)")
+    parser.add_argument(
+        "--language", type=language_code, metavar="CODE", default="en", help="(default: %(default)s)"
+    )
     scoring.add_arguments(parser, limit=False)
     reading.add_arguments(parser)
 

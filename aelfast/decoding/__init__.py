@@ -1,4 +1,4 @@
-"""Beam search, sampling and MMI, for every model."""
+"""Beam search, sampling, reranking and MMI, for every model."""
 
 from aelfast.decoding.config import DecodeConfig
 from aelfast.decoding.decoder import Decoder, decode

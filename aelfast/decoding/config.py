@@ -10,11 +10,18 @@ Count = Annotated[int, Range(0, 1000)]
 Positive = Annotated[int, Range(1, 1000)]
 Weight = Annotated[float, Range(0, 10)]
 Bonus = Annotated[float, Range(-100, 100)]
+Temperature = Annotated[float, Range(0.001, 1000)]
+
+# The settings of reranking alone.
+RERANKING = ("best_of", "best_of_temperature", "guidance", "copy_weight", "matcher_weight", "echo_penalty")
 
 
 @dataclass(frozen=True)
 class DecodeConfig(Checked):
-    """Beam search, or sampling if `sample` is set. Lengths count the model's units, less the end word."""
+    """Sampling if `sample` is set, else reranking if `best_of` is, else beam search.
+
+    Lengths count the model's units, less the end word.
+    """
 
     beam: Positive = 5
     # A reply is picked at random from this many: evenly or, if `weighted`, in proportion to exp(score).
@@ -22,7 +29,7 @@ class DecodeConfig(Checked):
     weighted: bool = False
 
     sample: bool = False
-    temperature: Annotated[float, Range(0.001, 1000)] = 1.0
+    temperature: Temperature = 1.0
     # Sample among this many likeliest words; 0 means all.
     top_k: Count = 0
     seed: Annotated[int, Range(0)] = 0
@@ -39,7 +46,20 @@ class DecodeConfig(Checked):
     mmi_weight: Weight = 0.0
     mmi_words: Count = 5
 
+    # Draw this many samples, and give the best by
+    # matcher_weight * cosine + mean log-probability - echo_penalty * bigrams that were said before.
+    best_of: Count = 0
+    best_of_temperature: Temperature = 0.6
+    matcher_weight: Annotated[float, Range(0, 1000)] = 14.0
+    echo_penalty: Annotated[float, Range(0, 1000)] = 1.0
+    # In those samples, a word's logit gains guidance * its cosine with the query and, if the query has the
+    # word, copy_weight * -log(its frequency).
+    guidance: Annotated[float, Range(0, 100)] = 14.0
+    copy_weight: Annotated[float, Range(0, 2)] = 0.4
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.min_length > self.max_length:
             raise UserError(f"min_length ({self.min_length}) is above max_length ({self.max_length})")
+        if self.best_of and self.mmi_weight:
+            raise UserError("mmi_weight has no effect on reranking; set it or best_of to 0")

@@ -1,17 +1,20 @@
 """One entry to every way of decoding, for every model."""
 
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 import torch
 
 from aelfast.decoding.beam import beam_search
 from aelfast.decoding.config import DecodeConfig
+from aelfast.decoding.reranking import Reranker
 from aelfast.decoding.rules import Hypothesis
 from aelfast.decoding.sampling import sample
 from aelfast.decoding.scorer import Scorer, Tables
 from aelfast.errors import UserError
 from aelfast.models.generator import Generator
+from aelfast.models.matcher import Matcher
 from aelfast.nn.projection import FrozenProjection
 from aelfast.text.batches import Tokens
 
@@ -24,8 +27,13 @@ class Decoder:
     """
 
     def __init__(
-        self, generator: Generator, language_model: Generator | None = None, dtype: torch.dtype | None = None
+        self,
+        generator: Generator,
+        language_model: Generator | None = None,
+        dtype: torch.dtype | None = None,
+        matcher: Matcher | None = None,
     ) -> None:
+        self.matcher = matcher
         models = [generator] if language_model is None else [generator, language_model]
         self.device_type = generator.projection.weight.device.type
         self.tables = Tables(models, [model.frozen_output(dtype) for model in models])
@@ -35,19 +43,28 @@ class Decoder:
         """The generator's output layer."""
         return self.tables.outputs[0]
 
+    @cached_property
+    def _reranker(self) -> Reranker:
+        if self.matcher is None:
+            raise UserError("decoding.best_of needs a matcher, which gan-ael trains")
+        return Reranker(self.tables, self.matcher)
+
     def n_best(
         self, queries: Tokens, config: DecodeConfig, random: np.random.Generator
     ) -> list[list[Hypothesis]]:
-        """For each query, a beam's `config.n_best` best replies, best first, or as many samples."""
+        """For each query, the `config.n_best` best replies, best first, or as many samples."""
         if config.mmi_weight and len(self.tables.models) == 1:
             raise UserError("decoding.mmi_weight needs a language model of replies, which mmi-anti trains")
         if not len(queries.ids):
             return []
         # The recurrences are a small part of the work, so they keep the models' own precision.
         with torch.inference_mode(), torch.autocast(self.device_type, enabled=False):
-            scorer = Scorer(self.tables, queries, config)
-            count = len(queries.ids)
-            found = sample(scorer, random.spawn(count)) if config.sample else beam_search(scorer, count)
+            if config.sample:
+                found = sample(Scorer(self.tables, queries, config), random.spawn(len(queries.ids)))
+            elif config.best_of:
+                found = self._reranker.n_best(queries, config)
+            else:
+                found = beam_search(Scorer(self.tables, queries, config), len(queries.ids))
         if not all(found):
             raise UserError(
                 "the model has no reply within decoding.min_length and decoding.no_repeat_ngram, "
@@ -56,7 +73,7 @@ class Decoder:
         return found
 
     def reply(self, queries: Tokens, config: DecodeConfig, random: np.random.Generator) -> list[Hypothesis]:
-        """For each query, one sample, or one of a beam's `config.n_best` best replies at random."""
+        """For each query, one sample, or one of the `config.n_best` best replies at random."""
         if config.sample or config.n_best == 1:
             return [found[0] for found in self.n_best(queries, replace(config, n_best=1), random)]
         lists = self.n_best(queries, config, random)
@@ -70,7 +87,12 @@ def _pick(found: list[Hypothesis], weighted: bool, random: np.random.Generator) 
 
 
 def decode(
-    generator: Generator, queries: Tokens, config: DecodeConfig, language_model: Generator | None = None
+    generator: Generator,
+    queries: Tokens,
+    config: DecodeConfig,
+    language_model: Generator | None = None,
+    matcher: Matcher | None = None,
 ) -> list[list[Hypothesis]]:
     """`Decoder.n_best` on the present weights of models in eval mode, seeded by `config.seed`."""
-    return Decoder(generator, language_model).n_best(queries, config, np.random.default_rng(config.seed))
+    decoder = Decoder(generator, language_model, matcher=matcher)
+    return decoder.n_best(queries, config, np.random.default_rng(config.seed))

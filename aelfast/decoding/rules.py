@@ -1,11 +1,14 @@
 """What a reply may say next, and what a whole reply is worth."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from aelfast.decoding.config import DecodeConfig
 from aelfast.decoding.scorer import Scorer
+from aelfast.text.batches import Tokens
 from aelfast.text.vocabulary import END, PAD
 
 
@@ -14,6 +17,16 @@ class Hypothesis(NamedTuple):
 
     ids: list[int]
     score: float
+
+
+def to_tokens(replies: Sequence[Hypothesis]) -> Tokens:
+    """The `replies` with their end words, on the host."""
+    lengths = [len(reply.ids) + 1 for reply in replies]
+    width = max(lengths)
+    ids = np.array(
+        [[*reply.ids, END] + [PAD] * (width - n) for reply, n in zip(replies, lengths, strict=True)]
+    )
+    return Tokens(torch.from_numpy(ids), torch.tensor(lengths))
 
 
 def final_score(total: Any, length: Any, config: DecodeConfig) -> Any:

@@ -4,15 +4,19 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from aelfast.decoding.guidance import Guide
 from aelfast.decoding.rules import Hypothesis, banned_words, best_words, blocked_words
 from aelfast.decoding.scorer import Scorer
 from aelfast.text.vocabulary import END
 
 
-def sample(scorer: Scorer, streams: Sequence[np.random.Generator]) -> list[list[Hypothesis]]:
+def sample(
+    scorer: Scorer, streams: Sequence[np.random.Generator], guide: Guide | None = None, spare: int = 0
+) -> list[list[Hypothesis]]:
     """`n_best` replies to each query, in the order drawn, each query from its own of `streams`.
 
-    A score is the sum of the drawn words' log-probabilities in the distributions that they were drawn from.
+    A score is the sum of the drawn words' log-probabilities in the distributions that they were drawn from,
+    before any `guide`. Once a query has no more than `spare` unfinished replies, those are dropped.
     """
     config, n = scorer.config, scorer.config.n_best
     found: dict[int, Hypothesis] = {}
@@ -23,15 +27,22 @@ def sample(scorer: Scorer, streams: Sequence[np.random.Generator]) -> list[list[
         if length == config.max_length:
             log_probs, words = np.zeros(len(slots)), np.full(len(slots), END)
         else:
-            owners, counts = np.unique(slots // n, return_counts=True)
-            draws = zip(owners, counts, strict=True)
-            uniforms = np.concatenate([streams[q].random((rows, 2)) for q, rows in draws])
-            log_probs, words = (_among_best if config.top_k else _among_all)(scorer, replies, uniforms)
+            draws = zip(streams, np.bincount(slots // n), strict=False)
+            uniforms = np.concatenate([stream.random((rows, 3 if guide else 2)) for stream, rows in draws])
+            if config.top_k:
+                log_probs, words = _among_best(scorer, replies, uniforms)
+            else:
+                log_probs, words = scorer.draw(uniforms[:, 0], banned_words(length, config))
+                if guide:
+                    log_probs, words = guide.redraw(slots, log_probs, words, uniforms[:, 2])
+                _redraw_blocked(scorer, replies, uniforms[:, 1], log_probs, words)
         totals = totals + log_probs
         possible = totals > -np.inf
         for row in np.flatnonzero(possible & (words == END)):
             found[int(slots[row])] = Hypothesis(replies[row].tolist(), float(totals[row]))
         going = np.flatnonzero(possible & (words != END))
+        owners = slots[going] // n
+        going = going[np.bincount(owners)[owners] > spare]
         if not len(going):
             break
         slots, totals, replies = slots[going], totals[going], np.column_stack([replies[going], words[going]])
@@ -39,15 +50,16 @@ def sample(scorer: Scorer, streams: Sequence[np.random.Generator]) -> list[list[
     return [[found[slot] for slot in range(q * n, q * n + n) if slot in found] for q in range(len(streams))]
 
 
-def _among_all(scorer: Scorer, replies: np.ndarray, uniforms: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _redraw_blocked(
+    scorer: Scorer, replies: np.ndarray, uniform: np.ndarray, log_probs: np.ndarray, words: np.ndarray
+) -> None:
+    """Replace, in place, the `words` (R,) that may not follow their `replies`, and their `log_probs`."""
     banned, blocked = banned_words(replies.shape[1], scorer.config), blocked_words(replies, scorer)
-    log_probs, words = scorer.draw(uniforms[:, 0], banned)
     # A sweep has one bias for all rows, so a row that drew one of its blocked words draws again, alone and
     # without them. The two draws together follow the distribution over the allowed words exactly.
     for row in np.flatnonzero((words[:, None] == blocked).any(1)):
         alone = slice(row, row + 1)
-        log_probs[alone], words[alone] = scorer.draw(uniforms[:, 1], np.append(banned, blocked[row]), alone)
-    return log_probs, words
+        log_probs[alone], words[alone] = scorer.draw(uniform, np.append(banned, blocked[row]), alone)
 
 
 def _among_best(scorer: Scorer, replies: np.ndarray, uniforms: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

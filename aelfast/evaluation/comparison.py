@@ -120,5 +120,6 @@ def _describe_decoding(decoding: DecodeConfig) -> str:
     """The way of decoding, and whatever else differs from the defaults."""
     defaults = asdict(DecodeConfig())
     changed = {key: value for key, value in asdict(decoding).items() if value != defaults[key]}
-    others = (f"{key} {value}" for key, value in changed.items() if key not in ("sample", "beam"))
-    return ", ".join(["sampling" if decoding.sample else f"beam {decoding.beam}", *others])
+    others = (f"{key} {value}" for key, value in changed.items() if key not in ("sample", "beam", "best_of"))
+    search = f"best of {decoding.best_of}" if decoding.best_of else f"beam {decoding.beam}"
+    return ", ".join(["sampling" if decoding.sample else search, *others])

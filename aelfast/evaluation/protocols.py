@@ -3,6 +3,7 @@
 import hashlib
 import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
 
 from rich import box
@@ -11,6 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from aelfast.bot import Bot
+from aelfast.decoding.config import RERANKING
 from aelfast.errors import UserError
 from aelfast.evaluation import ratings
 from aelfast.evaluation.ratings import Rating, System
@@ -35,7 +37,10 @@ class _Skip(Exception):
 def _identify(name: str, bot: Bot) -> System:
     with (bot.run.path / WEIGHTS).open("rb") as file:
         digest = hashlib.file_digest(file, "sha256")
-    digest.update(repr(bot.decoding).encode())
+    # Settings that have no effect are left out, so stored ratings go on naming the same systems.
+    idle = () if bot.decoding.best_of else RERANKING
+    settings = (f"{name}={value!r}" for name, value in asdict(bot.decoding).items() if name not in idle)
+    digest.update(f"DecodeConfig({', '.join(settings)})".encode())
     return System(name, digest.hexdigest()[:16])
 
 

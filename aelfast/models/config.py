@@ -33,6 +33,9 @@ class ModelConfig(Checked):
     # The discriminator sees every sequence cut or zero-padded to this length.
     discriminator_length: Size = 64
 
+    matcher: bool = False
+    matcher_size: Size = 256
+
     # MMI's model of replies, and Adver-REGS's estimate of the reward.
     language_model: bool = False
     baseline: bool = False

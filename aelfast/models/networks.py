@@ -11,6 +11,7 @@ from aelfast.models.attention import AttentionSeq2Seq
 from aelfast.models.config import ModelConfig
 from aelfast.models.discriminator import Baseline, Discriminator
 from aelfast.models.generator import EMBEDDING_STD, Generator
+from aelfast.models.matcher import Matcher
 from aelfast.models.seq2seq import LanguageModel, Seq2Seq
 from aelfast.terminal import say
 from aelfast.text.codec import Codec
@@ -34,6 +35,7 @@ class Networks(nn.Module):
         self.language_model = LanguageModel(config, vocabulary_size) if config.language_model else None
         feature_size = self.generator.projection.weight.shape[1]
         self.baseline = Baseline(feature_size, config.head_size) if config.baseline else None
+        self.matcher = Matcher(vocabulary_size, config.matcher_size) if config.matcher else None
 
     @torch.no_grad()
     def initialise(self, counts: Tensor, codec: Codec) -> None:

@@ -16,7 +16,7 @@ Share = Annotated[float, Range(0, 1)]
 Rate = Annotated[float, Range(1e-12, 100)]
 
 StageName = Literal[
-    "mimic", "lm_pretraining", "mle", "language_model", "tune_mmi", "discriminator", "ael", "regs"
+    "mimic", "lm_pretraining", "mle", "language_model", "tune_mmi", "matcher", "discriminator", "ael", "regs"
 ]
 
 
@@ -101,6 +101,19 @@ class TuneMmiConfig(Checked):
 
 
 @dataclass(frozen=True)
+class MatcherConfig(StageConfig):
+    epochs: Annotated[float, Range(0, 10**6)] = 2.0
+    min_steps: Count = 100
+    max_steps: Count = 5000
+    # A query's own reply competes with all the others in its batch.
+    batch_size: Positive = 512
+    learning_rate: Rate = 0.1
+    # The logits are the cosines times this.
+    scale: Annotated[float, Range(0.001, 1000)] = 6.0
+    word_dropout: Share = 0.3
+
+
+@dataclass(frozen=True)
 class DiscriminatorConfig(StageConfig):
     epochs: Annotated[float, Range(0, 10**6)] = 0.0
     min_steps: Count = 200
@@ -141,6 +154,10 @@ class AelConfig(AdversarialConfig):
     search_weight: Share = 0.8
     # A word counts by half if the beam has lately used its bigram this often. At 0, all count in full.
     search_count: Amount = 3.0
+    # The weight of `loss`, whose gradient alone goes through the approximate embeddings.
+    adversarial_weight: Amount = 1.0
+    # Ease off as perplexity nears the guard's limit, and put off the beam's end word if replies shorten.
+    steering: bool = True
 
 
 @dataclass(frozen=True)
@@ -164,6 +181,8 @@ class GuardConfig(Checked):
     length_ratio: Share = 0.9
     repetition_rise: Share = 0.02
     match_drop: Amount = 0.01
+    # Length, repetition and Match may miss their limits by this many half-widths of their 95% intervals.
+    margins: Amount = 1.0
     # Collapse is a dist-2 under this share of the start's, or a perplexity over its inverse.
     collapse_ratio: Share = 0.5
 
@@ -185,6 +204,7 @@ class Config(Checked):
     mle: MleConfig = MleConfig()
     language_model: LanguageModelConfig = LanguageModelConfig()
     tune_mmi: TuneMmiConfig = TuneMmiConfig()
+    matcher: MatcherConfig = MatcherConfig()
     discriminator: DiscriminatorConfig = DiscriminatorConfig()
     ael: AelConfig = AelConfig()
     regs: RegsConfig = RegsConfig()

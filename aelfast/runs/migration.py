@@ -4,9 +4,12 @@ A release that adds a setting, or changes a default or a recipe, takes a new ver
 """
 
 import tomllib
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from aelfast.decoding.config import RERANKING, DecodeConfig
+from aelfast.runs.config import MatcherConfig
 from aelfast.schema import flatten
 
 FORMAT_VERSION = 3
@@ -19,6 +22,15 @@ ADDED: dict[int, dict[str, Any]] = {
         "training.softmax": "full",
         "training.grow_vocabulary": False,
         "training.min_held_out": 0,
+        "ael.adversarial_weight": 1.0,
+        "ael.steering": False,
+        "guard.margins": 0.0,
+        "model.matcher": False,
+        "decoding.best_of": 0,
+        # Without a matcher, the rest have no effect.
+        "model.matcher_size": 256,
+        **flatten(asdict(MatcherConfig()), "matcher."),
+        **{f"decoding.{name}": getattr(DecodeConfig, name) for name in RERANKING if name != "best_of"},
     },
 }
 _VERSION_2 = Path(__file__).with_name("version_2.toml")

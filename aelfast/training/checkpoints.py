@@ -34,6 +34,8 @@ class Progress:
     # Validations in a row that were no better, and steps in a row that were not finite.
     stalls: int = 0
     skips: int = 0
+    # Why the guard last refused weights that were more diverse than the first.
+    refusal: str = ""
     # Why the stage ended before its last step.
     halted: str = ""
     # Whether the stage began with the sampled softmax, which it then keeps on any device.

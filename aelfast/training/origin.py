@@ -26,7 +26,7 @@ class Origin:
     def ended(self, config: Config) -> dict[str, str]:
         """The stages whose work carries over into a run of `config`, each with its outcome."""
         summary, networks = self.run.summary(), self._networks(config)
-        needs = {"language_model": "language_model", "discriminator": "discriminator", "tune_mmi": ""}
+        needs = {name: name for name in ("language_model", "discriminator", "matcher")} | {"tune_mmi": ""}
         outcomes = zip(summary.ended, summary.outcomes, strict=False)
         return {name: outcome for name, outcome in outcomes if needs.get(name, "generator") in networks}
 
@@ -53,6 +53,8 @@ class Origin:
         """The networks that both runs have, at the same sizes."""
         old, new = self.run.config.flat(), config.flat()
         shared = ["language_model"]
+        if old["model.matcher_size"] == new["model.matcher_size"]:
+            shared += ["matcher"]
         if all(old[key] == new[key] for key in DISCRIMINATOR_SHAPES):
             shared += ["discriminator", "baseline"]
         return ["generator", *(name for name in shared if old[f"model.{name}"] and new[f"model.{name}"])]

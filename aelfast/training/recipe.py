@@ -26,7 +26,15 @@ _SHAPES = (
 DISCRIMINATOR_SHAPES = ("model.windows", "model.filters", "model.head_size")
 # These choose the words that are added to the vocabulary of the run given by --from.
 _WORD_LIMITS = ("text.max_vocabulary", "text.min_count")
-_INHERITED = (*_SHAPES, *_WORD_LIMITS, *DISCRIMINATOR_SHAPES, "seed", "text.min_length", "text.max_length")
+_INHERITED = (
+    *_SHAPES,
+    *_WORD_LIMITS,
+    *DISCRIMINATOR_SHAPES,
+    "model.matcher_size",
+    "seed",
+    "text.min_length",
+    "text.max_length",
+)
 
 Settings = dict[str, Any]
 # A recipe's settings by the condition under which they apply: "" for always, a language, or "demo".
@@ -71,6 +79,9 @@ def resolve(
     The defaults and the built-in recipes are those of the format `version`.
     """
     settings = _settings(recipe, overrides, demo, origin, version)
+    if "matcher" not in settings.get("stages", ()) or settings.get("decoding.mmi_weight"):
+        # A recipe that extends gan-ael without its matcher, or with MMI, decodes by its beam.
+        settings["decoding.best_of"] = overrides.get("decoding.best_of", 0)
     return _with_networks(schema.build(Config, settings))
 
 
@@ -156,6 +167,8 @@ def _with_networks(config: Config) -> Config:
         raise UserError("the stage tune_mmi must come after language_model")
     if config.decoding.mmi_weight and "language_model" not in stages:
         raise UserError("decoding.mmi_weight needs the stage language_model, as in the recipe mmi-anti")
+    if config.decoding.best_of and "matcher" not in stages:
+        raise UserError("decoding.best_of needs the stage matcher, as in the recipe gan-ael")
     if config.model.architecture != "attention" and (
         "lm_pretraining" in stages or config.mle.lm_weight or config.text.units == "mixed"
     ):
@@ -165,5 +178,6 @@ def _with_networks(config: Config) -> Config:
         discriminator="ael" in stages or "regs" in stages,
         language_model="language_model" in stages,
         baseline="regs" in stages,
+        matcher="matcher" in stages,
     )
     return replace(config, model=model)

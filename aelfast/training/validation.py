@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable
-from itertools import chain, pairwise
+from itertools import chain
 from typing import TypeVar
 
 import numpy as np
@@ -12,11 +12,12 @@ from torch import Tensor
 
 from aelfast.decoding import DecodeConfig, Decoder
 from aelfast.evaluation import metrics
+from aelfast.evaluation.intervals import Score
 from aelfast.runs.config import TrainingConfig
 from aelfast.text.batches import Batch
 from aelfast.text.pairs import PairSet
 from aelfast.training.checkpoints import Scores
-from aelfast.training.cluster import Cluster
+from aelfast.training.cluster import Cluster, Losses
 
 R = TypeVar("R")
 
@@ -49,35 +50,38 @@ class Validation:
     def batch(self, rows: np.ndarray) -> Batch:
         return self.pairs.batch(rows).to(self.cluster.device)
 
-    def perplexity(self, loss: Callable[[np.ndarray], tuple[Tensor, int]]) -> float:
-        """From `loss`, which gives some rows' summed loss and their number of tokens."""
-        total, count = np.sum(
-            self.map(lambda rows: [float(value) for value in loss(rows)], self.rows), axis=0
-        )
+    def perplexity(self, loss: Callable[[np.ndarray], tuple[Tensor, int]], limit: int | None = None) -> float:
+        """From `loss`, which gives some rows' summed loss and number of tokens. On `limit` rows at most."""
+        sums = self.map(lambda rows: [float(value) for value in loss(rows)], self.rows[:limit])
+        total, count = np.sum(sums, axis=0)
         return perplexity(float(total / count))
 
-    def replies(self, decoder: Decoder, decoding: DecodeConfig) -> list[list[int]]:
-        """The ids of the reply to each of `reply_rows`."""
+    def means(self, losses: Callable[[np.ndarray], Losses], rows: np.ndarray) -> Scores:
+        """From `losses`, which gives the means over some of the `rows`."""
+        found = self.map(lambda own: (len(own), {k: float(v) for k, v in losses(own).items()}), rows)
+        return {name: sum(count * own[name] for count, own in found) / len(rows) for name in found[0][1]}
+
+    def replies(self, decoder: Decoder, decoding: DecodeConfig, limit: int | None = None) -> list[list[int]]:
+        """The ids of the reply to each of `reply_rows`, or of the first `limit`."""
 
         def answer(rows: np.ndarray) -> list[list[int]]:
             found = decoder.reply(self.batch(rows).query, decoding, np.random.default_rng(rows))
             return [list(hypothesis.ids) for hypothesis in found]
 
-        return list(chain.from_iterable(self.map(answer, self.reply_rows)))
+        return list(chain.from_iterable(self.map(answer, self.reply_rows[:limit])))
 
-    def reply_scores(self, decoder: Decoder, decoding: DecodeConfig) -> Scores:
+    def reply_scores(self, decoder: Decoder, decoding: DecodeConfig) -> dict[str, Score]:
         """Diversity, length, repetition and relevance, on the model's own units and embeddings."""
         replies = self.replies(decoder, decoding)
         real = self.pairs.batch(self.reply_rows).reply
         references = [ids[: n - 1] for ids, n in zip(real.ids.tolist(), real.lengths.tolist(), strict=True)]
         used = sorted(set(chain(*replies, *references)))
         table = decoder.tables.models[0].embedding.weight.detach()[used].cpu().numpy()
-        bigrams = [list(pairwise(reply)) for reply in replies]
-        count = sum(map(len, bigrams))
+        has_bigrams = max(map(len, replies)) > 1
         return {
-            "dist_2": metrics.distinct(replies, 2).value if count else 0.0,
-            "length": metrics.length(replies).value,
-            "commonest_share": max(Counter(map(tuple, replies)).values()) / len(replies),
-            "repetition": sum(len(own) - len(set(own)) for own in bigrams) / max(count, 1),
-            "match": metrics.match(replies, references, dict(zip(used, table, strict=True))).value,
+            "dist_2": metrics.distinct(replies, 2) if has_bigrams else Score(0.0),
+            "length": metrics.length(replies),
+            "commonest_share": Score(max(Counter(map(tuple, replies)).values()) / len(replies)),
+            "repetition": metrics.repetition(replies) if has_bigrams else Score(0.0),
+            "match": metrics.match(replies, references, dict(zip(used, table, strict=True))),
         }

@@ -19,7 +19,17 @@ from aelfast.training.steps import Stepper
 from aelfast.training.validation import Validation
 from tests.helpers import PAIRS, SENTENCES, TINY, train_arguments, write_pairs
 
-ALL_STAGES = ["mimic", "lm_pretraining", "mle", "language_model", "tune_mmi", "discriminator", "ael", "regs"]
+ALL_STAGES = [
+    "mimic",
+    "lm_pretraining",
+    "mle",
+    "language_model",
+    "tune_mmi",
+    "matcher",
+    "discriminator",
+    "ael",
+    "regs",
+]
 EVERY_STEP = {"machine.checkpoint_seconds": 0, "machine.log_every": 1}
 
 # Pairs with more words than a sampled softmax draws, and the settings that train on one.

@@ -50,6 +50,7 @@ def comparable_jobs(folder, accumulate):
     settings = {
         "machine.accumulate": accumulate,
         "machine.log_every": 1,
+        "matcher.word_dropout": 0,
         "ael.noise_variance": 0,
         "ael.guard": False,
     }

@@ -115,7 +115,7 @@ def test_the_same_recipe_fine_tunes(tmp_path, mle_run):
 def test_an_adversarial_stage_trains_only_the_decoders_gru(tmp_path, mle_run, recipe):
     run = train_tiny(tmp_path, recipe, "--from", mle_run, settings={"ael.guard": False, "regs.guard": False})
     assert not records(run, "mle")
-    assert Run.open(run).summary().ended[:2] == ("mle", "discriminator")
+    assert Run.open(run).summary().ended == resolve(recipe, {}).stages
     assert changed(run, mle_run) == {
         f"generator.cell.{a}_{b}" for a in ("weight", "bias") for b in ("ih", "hh")
     }

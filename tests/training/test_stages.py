@@ -13,6 +13,7 @@ from aelfast.training.cluster import Cluster
 from aelfast.training.stages.ael import Ael
 from aelfast.training.stages.base import Totals
 from aelfast.training.stages.likelihood import drop_words
+from aelfast.training.steering import Steering
 from aelfast.training.steps import Stepper
 from aelfast.training.usage import Usage
 from tests.helpers import train_tiny
@@ -183,9 +184,41 @@ START = {"perplexity": 40.0, "dist_2": 0.1, "length": 10.0, "repetition": 0.01, 
     [("perplexity", 45.9, 46.1), ("length", 9.1, 8.9), ("repetition", 0.029, 0.031), ("match", 0.061, 0.059)],
 )
 def test_the_guards_limits(name, held, lost):
-    assert guard.breaches(START | {name: held}, START, GuardConfig()) == []
-    assert guard.breaches(START | {name: lost}, START, GuardConfig()) == [name]
-    assert guard.breaches(START | {name: float("nan")}, START, GuardConfig()) == [name]
+    def breaches(value, noise, **settings):
+        return guard.breaches(START | {name: value}, START, GuardConfig(**settings), noise)
+
+    assert breaches(held, {}) == []
+    for value in (float("nan"), lost):
+        (breach,) = breaches(value, {})
+        assert breach.score == name
+    setting, _, advised = guard.advice([breach]).split("guard.")[1].split()[0].partition("=")
+    assert breaches(lost, {}, **{setting: float(advised)}) == []
+    if name != "perplexity":
+        noise = {name: abs(held - lost)}
+        assert breaches(lost, noise) == [] != breaches(lost, noise, margins=0)
+
+
+def test_steering_follows_the_latest_measurement():
+    steering = Steering(GuardConfig())
+    steering.record(40.0, 10.0, first=True)
+    found = []
+    for perplexity, length in [(40.0, 10.0), (30.0, 14.0), (40 * 1.15**0.875, 9.5), (50.0, 3.0)]:
+        steering.record(perplexity, length, first=False)
+        found += [steering.pressure, steering.shortfall]
+    assert found == pytest.approx([1, 0, 1, 0, 0.5, 0.5, 0, 1])
+
+
+def test_steering_leaves_teacher_forcing_at_the_limit_and_puts_off_the_end_of_short_replies(tmp_path):
+    stage = make_stage(tmp_path, "gan-ael", "ael", QUIET).stage
+    batch = stage.pairs.batch(ROWS)
+    totals, found = Totals.of([batch]), stage.search(batch.query)
+    stage.steering.record(10.0, 100.0, first=True)
+    assert stage.dullness(batch, totals) == 0
+    stage.steering.record(20.0, 50.0, first=False)
+    ends = stage.generator.score(Batch(batch.query, found)).log_probs[found.ids == END]
+    torch.testing.assert_close(stage.dullness(batch, totals), ends.sum() / totals.reply_tokens)
+    losses = stage.loss(batch, totals, train_discriminator=False)
+    torch.testing.assert_close(losses["loss"], 14 * losses["nll"])
 
 
 def scripted(patch, changes):
@@ -222,7 +255,9 @@ def test_the_most_diverse_checkpoint_that_held_is_kept_and_collapse_stops_the_st
 def test_when_nothing_beats_the_mle_model_it_is_kept_and_the_user_is_told(tmp_path, monkeypatch, capsys):
     scripted(monkeypatch, [{"dist_2": 0.09}, {"dist_2": 0.5, "perplexity": 50.0}])
     run = train_tiny(tmp_path, "gan-ael", steps=2, settings={"ael.validate_every": 1})
-    assert "no checkpoint beat the MLE model" in capsys.readouterr().out
+    said = capsys.readouterr().out
+    assert "no checkpoint beat the MLE model" in said
+    assert "failed on perplexity; --set guard.perplexity_ratio=1.25 would allow it" in said
     assert not changed(run, train_tiny(tmp_path, "seq2seq", steps=2, out="mle"))
 
 

@@ -7,6 +7,7 @@ from aelfast.training.stages.adversarial import Adversarial, DiscriminatorPretra
 from aelfast.training.stages.ael import Ael
 from aelfast.training.stages.base import Stage
 from aelfast.training.stages.likelihood import LanguageModelPretraining, Mimic, Mle, ReplyLanguageModel
+from aelfast.training.stages.matching import Matching
 from aelfast.training.stages.mmi import TuneMmi
 from aelfast.training.stages.regs import Regs
 from aelfast.training.validation import Validation
@@ -17,6 +18,7 @@ _KINDS = (
     Mle,
     ReplyLanguageModel,
     TuneMmi,
+    Matching,
     DiscriminatorPretraining,
     Ael,
     Regs,

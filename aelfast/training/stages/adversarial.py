@@ -46,7 +46,7 @@ class Adversarial(Stage):
     @property
     def plain_search(self) -> DecodeConfig:
         """The best reply of the run's own beam. Chance, or MMI, would add diversity that was not learned."""
-        return replace(self.config.decoding, sample=False, n_best=1, mmi_weight=0.0)
+        return replace(self.config.decoding, sample=False, best_of=0, n_best=1, mmi_weight=0.0)
 
     @abstractmethod
     def discriminator_loss(self, batch: Batch, totals: Totals) -> Losses:
@@ -54,6 +54,7 @@ class Adversarial(Stage):
 
     def begin(self) -> None:
         self.decoder = Decoder(self.generator, dtype=self.validation.cluster.dtype)
+        self.margins: Scores = {}  # of the latest validation
 
     def groups(self) -> dict[str, Group]:
         return {
@@ -67,13 +68,16 @@ class Adversarial(Stage):
     def reply_features(self, replies: Tokens) -> Tensor:
         return self.discriminator.reply_features(self.generator.embedding(replies.ids), replies.lengths)
 
-    def validate(self, step: int) -> Scores:
+    def perplexity(self, limit: int | None = None) -> float:
         validation = self.validation
-        perplexity = validation.perplexity(lambda rows: self.generator.loss(validation.batch(rows)))
-        replies = (
-            validation.reply_scores(self.decoder, self.plain_search) if math.isfinite(perplexity) else {}
-        )
-        return {"perplexity": perplexity, **replies}
+        return validation.perplexity(lambda rows: self.generator.loss(validation.batch(rows)), limit)
+
+    def validate(self, step: int) -> Scores:
+        if not math.isfinite(perplexity := self.perplexity()):
+            return {"perplexity": perplexity}
+        replies = self.validation.reply_scores(self.decoder, self.plain_search)
+        self.margins = {name: score.margin for name, score in replies.items()}
+        return {"perplexity": perplexity} | {name: score.value for name, score in replies.items()}
 
     def improves(self, scores: Scores, progress: Progress) -> bool:
         if not math.isfinite(scores["perplexity"]):
@@ -85,8 +89,10 @@ class Adversarial(Stage):
     def objection(self, scores: Scores, progress: Progress) -> str:
         if not (self.settings.guard and progress.start and math.isfinite(scores["perplexity"])):
             return ""
-        breaches = guard.breaches(scores, progress.start, self.config.guard)
-        return f"{' and '.join(breaches)} did not hold" if breaches else ""
+        breaches = guard.breaches(scores, progress.start, self.config.guard, self.margins)
+        if breaches and scores["dist_2"] > progress.start["dist_2"]:
+            progress.refusal = guard.advice(breaches)
+        return f"{' and '.join(breach.score for breach in breaches)} did not hold" if breaches else ""
 
     def collapsed(self, scores: Scores, progress: Progress) -> bool:
         if not math.isfinite(scores["perplexity"]):
@@ -95,9 +101,12 @@ class Adversarial(Stage):
 
     def conclude(self, progress: Progress) -> str:
         if not progress.best_step:
+            reason = progress.refusal or (
+                f"None was more diverse; try a higher {self.name}.min_steps or {self.name}.learning_rate"
+            )
             return (
-                "no checkpoint beat the MLE model (more diverse, with perplexity, length, repetition and "
-                f"relevance held), so the run keeps the weights that it had: {describe(progress.start)}"
+                "no checkpoint beat the MLE model, so the run keeps the weights that it had: "
+                f"{describe(progress.start)}. {reason}"
             )
         changes = (
             f"{name} {progress.start[name]:.4g} -> {value:.4g}" for name, value in progress.best.items()
@@ -126,16 +135,12 @@ class DiscriminatorPretraining(Stage):
         return [Phase(self.opponent.discriminator_loss, self.pairs)]
 
     def validate(self, step: int) -> Scores:
-        validation, names = self.validation, ("discriminator_loss", "discriminator_accuracy")
-
-        def judge(rows: np.ndarray) -> list[float]:
-            batch = validation.batch(rows)
+        def judge(rows: np.ndarray) -> Losses:
+            batch = self.validation.batch(rows)
             losses = self.opponent.discriminator_loss(batch, Totals.of([batch]))
-            return [float(losses[name]) * len(rows) / len(validation.reply_rows) for name in names]
+            return {name: value for name, value in losses.items() if name != "loss"}
 
-        return dict(
-            zip(names, np.sum(validation.map(judge, validation.reply_rows), axis=0).tolist(), strict=True)
-        )
+        return self.validation.means(judge, self.validation.reply_rows)
 
     def improves(self, scores: Scores, progress: Progress) -> bool:
         return scores["discriminator_loss"] < progress.best.get("discriminator_loss", math.inf)

@@ -1,5 +1,6 @@
 """Xu et al.'s stage 3: the discriminator's gradient reaches the decoder through approximate embeddings."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -9,9 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from aelfast.decoding.rules import to_tokens
 from aelfast.nn import Rollout
 from aelfast.text.batches import Batch, Tokens
-from aelfast.text.vocabulary import END, PAD
+from aelfast.text.vocabulary import END
+from aelfast.training import steering
 from aelfast.training.cluster import Losses
 from aelfast.training.stages.adversarial import Adversarial, discrimination
 from aelfast.training.stages.base import Phase, Totals
@@ -25,8 +28,15 @@ class Ael(Adversarial):
     name = "ael"
 
     def phases(self, step: int) -> list[Phase]:
+        if self.config.ael.steering and step % steering.EVERY == 0:
+            self.steer(first=not step)
         both = (step + 1) % self.config.ael.discriminator_every == 0
         return [Phase(partial(self.loss, train_discriminator=both), self.pairs)]
+
+    def steer(self, first: bool) -> None:
+        if math.isfinite(perplexity := self.perplexity(steering.PAIRS)):
+            replies = self.validation.replies(self.decoder, self.plain_search, steering.PAIRS)
+            self.steering.record(perplexity, sum(map(len, replies)) / len(replies), first=first)
 
     def loss(self, batch: Batch, totals: Totals, train_discriminator: bool) -> Losses:
         settings, fake = self.config.ael, self.rollout(batch)
@@ -40,11 +50,15 @@ class Ael(Adversarial):
                 per_pair = F.softplus(-self.discriminator(query.detach(), generated))
         loss = per_pair.sum() / totals.pairs
         logged = {"generator_loss": loss, "length": (fake.lengths - 1).sum() / totals.pairs}
+        loss = settings.adversarial_weight * loss
+        if settings.search_weight:
+            loss = loss + settings.mle_weight * settings.search_weight * self.dullness(batch, totals)
+        if settings.steering:
+            loss = self.steering.pressure * loss
+            logged["pressure"] = loss.new_full((), self.steering.pressure * len(query) / totals.pairs)
         if settings.mle_weight:
             logged["nll"] = teacher_forced(self.generator, batch, totals, self.decoder.output)["nll"]
             loss = loss + settings.mle_weight * logged["nll"]
-        if settings.search_weight:
-            loss = loss + settings.mle_weight * settings.search_weight * self.dullness(batch, totals)
         if train_discriminator:
             logged |= self.judge(query, real, fake, totals)
             loss = loss + logged["discriminator_loss"]
@@ -57,6 +71,7 @@ class Ael(Adversarial):
     def begin(self) -> None:
         super().begin()
         self.usage = Usage(self.validation.cluster)
+        self.steering = steering.Steering(self.config.guard)
         settings = self.config.ael
         with self.validation.cluster.autocast():
             self.replier = self.generator.soft_replier(
@@ -71,7 +86,7 @@ class Ael(Adversarial):
             self.usage.end_step()
 
     def memory(self) -> dict[str, Tensor]:
-        return {"usage": self.usage.counts}
+        return {"usage": self.usage.counts, "steering": self.steering.measured}
 
     def rollout(self, batch: Batch) -> Rollout:
         most = self.config.model.discriminator_length
@@ -95,14 +110,14 @@ class Ael(Adversarial):
         counts = self.usage.of(found)
         if not totals.spare:
             self.usage.add(found)
-        # Training against the end word would only draw replies out into loops.
-        return (log_probs * counts / (counts + half) * (found.ids != END)).sum() / totals.reply_tokens
+        # Training against the end word can draw replies out into loops, so it is only for short ones.
+        early = self.steering.shortfall * (found.lengths[:, None] - 1 < self.steering.first_length)
+        weights = torch.where(found.ids == END, early, counts / (counts + half))
+        return (log_probs * weights).sum() / totals.reply_tokens
 
     def search(self, queries: Tokens) -> Tokens:
         found = self.decoder.reply(queries, self.plain_search, np.random.default_rng(0))
-        rows = [torch.tensor([*reply.ids, END]) for reply in found]
-        ids = nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=PAD)
-        return Tokens(ids, torch.tensor([len(row) for row in rows])).to(queries.ids.device)
+        return to_tokens(found).to(queries.ids.device)
 
 
 @contextmanager

@@ -46,7 +46,7 @@ class TuneMmi(Stage):
 
     def validate(self, step: int) -> Scores:
         point, validation, language = self.grid[step - 1], self.validation, self.config.text.language
-        decoding = replace(self.config.decoding, sample=False, n_best=1, **point)
+        decoding = replace(self.config.decoding, sample=False, best_of=0, n_best=1, **point)
         replies = tokenize(
             map(self.corpus.codec.decode, validation.replies(self.decoder, decoding)), language
         )
