@@ -15,7 +15,7 @@ from aelfast.text.analysers import analyser
 from aelfast.text.cache import cached, digest, digest_code, digest_files, load_array
 from aelfast.text.numbering import Numbering
 from aelfast.text.ragged import Ragged
-from aelfast.text.readers.drops import Drops
+from aelfast.text.readers.files import Drops
 from aelfast.text.readers.options import ReadOptions
 from aelfast.text.readers.sources import Source
 
@@ -61,7 +61,9 @@ def _write(folder: Path, source: Source, options: ReadOptions, language: str) ->
             total += len(block.values)
             bar.update(len(lines))
     if not total:
-        raise source.no_pairs(drops)
+        raise UserError(
+            f"nothing is left of {source.name}: dropped {'; '.join(drops.describe(source.place))}"
+        )
     (folder / "words.json").write_text(json.dumps(list(zip(*numbering.words, strict=True))))
     contents = digest_files(folder / name for name in ("values", "offsets", "words.json"))
     summary = {

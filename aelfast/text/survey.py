@@ -17,7 +17,7 @@ from aelfast.text.analysis import MAX_UTTERANCE, Analysis
 from aelfast.text.cache import cached, digest, digest_code, digest_files, load_array
 from aelfast.text.config import TextConfig
 from aelfast.text.ragged import Ragged
-from aelfast.text.readers.drops import Drops
+from aelfast.text.readers.files import Drops
 from aelfast.text.readers.options import ReadOptions
 from aelfast.text.readers.sources import Paths, Source, as_list, existing_file, find_sources
 from aelfast.text.report import Report, length_summary

@@ -4,8 +4,7 @@ from collections.abc import Iterator
 
 from aelfast.terminal import say
 from aelfast.text.analysers import normalise
-from aelfast.text.readers.drops import Drops
-from aelfast.text.readers.files import read_line_blocks, read_lines
+from aelfast.text.readers.files import Drops, read_line_blocks, read_lines
 from aelfast.text.readers.options import ReadOptions
 from aelfast.text.readers.sources import Paths, find_sources
 

@@ -9,13 +9,13 @@ from itertools import groupby, pairwise
 from typing import NamedTuple
 
 from aelfast.text.readers.columns import Layout, listing
-from aelfast.text.readers.drops import Drops
-from aelfast.text.readers.files import Input
+from aelfast.text.readers.files import Drops, Input
 
 MAX_MESSAGES = 5_000_000  # in a log, which is held in memory
 USERS = {"user", "human", "customer", "client", "prompter", "q", "question", "질문", "问"}
 ASSISTANTS = {"assistant", "gpt", "chatgpt", "bot", "ai", "model", "agent", "a", "answer", "답변", "答"}
 MACHINERY = {"system", "developer", "tool", "function", "function_call", "observation", "ipython"}
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _LOCAL_TIME = re.compile(r"(?i)(\d+[/.-]\d+[/.-]\d+),? (\d\d?):(\d\d)(?::(\d\d))? ?([ap]m)?")
 
 
@@ -91,7 +91,7 @@ def pairs_of(dialogues: Dialogues, drops: Drops) -> Iterator[Pair]:
         for pair in (dialogue,) if isinstance(dialogue, tuple) else _adjacent(dialogue, drops):
             if not pair[1].strip() or not pair[2].strip():
                 drops.add("with an empty side", pair[0])
-            elif not (text := pair[1] + pair[2]).isascii() and re.search("[\ud800-\udfff]", text):
+            elif not (pair[1].isascii() and pair[2].isascii()) and _SURROGATE.search(pair[1] + pair[2]):
                 drops.add("with half a character", pair[0])  # an escaped emoji that was cut in two
             else:
                 yield pair

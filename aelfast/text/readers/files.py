@@ -1,4 +1,4 @@
-"""Bytes to lines of text, within limits."""
+"""A file as its reader sees it: bytes and lines within limits, and the count of what is left out."""
 
 import codecs
 import gzip
@@ -7,14 +7,13 @@ import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import chain, islice
+from itertools import chain, islice, repeat
 from pathlib import Path
 from typing import Any, cast
 
 from aelfast.errors import UserError
-from aelfast.text.readers.drops import Drops
 from aelfast.text.readers.options import ReadOptions
 
 MAX_LINE = 1_000_000  # characters in a line, a cell or a turn
@@ -93,7 +92,7 @@ def read_line_blocks(path: Path | str | None, encoding: str = "utf-8") -> Iterat
             raise too_long(f"{path or 'standard input'} line {count + 1}")
         count += len(lines)
         if lines:
-            yield [line.strip(_EDGES) for line in lines]
+            yield list(map(str.strip, lines, repeat(_EDGES)))
     if rest:
         yield [rest.strip(_EDGES)]
 
@@ -111,6 +110,20 @@ def sample(items: Iterable[Any], length: Callable[[Any], int] = len) -> list[Any
         if (size := size + length(item)) > MAX_LINE:
             break
     return taken
+
+
+@dataclass
+class Drops:
+    """For each reason, how many pairs were dropped and the line of the first."""
+
+    reasons: dict[str, tuple[int, int]] = field(default_factory=dict)
+
+    def add(self, reason: str, line: int, count: int = 1) -> None:
+        before, first = self.reasons.get(reason, (0, line))
+        self.reasons[reason] = (before + count, first)
+
+    def describe(self, place: str = "line") -> list[str]:
+        return [f"{n:,} {reason} (first at {place} {line})" for reason, (n, line) in self.reasons.items()]
 
 
 @dataclass

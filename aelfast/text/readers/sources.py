@@ -1,4 +1,4 @@
-"""Which format each argument has, and which arguments are the two sides of a parallel corpus."""
+"""What each argument stands for: a file of some format, a side of a parallel corpus, or the demo."""
 
 import heapq
 import os
@@ -6,14 +6,14 @@ import random
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from importlib.util import find_spec
 from itertools import chain
 from pathlib import Path
 
 from aelfast.errors import UserError
-from aelfast.text.readers import demo, parallel, plain, structured, subtitles, tables
+from aelfast.text.readers import parallel, plain, structured, subtitles, tables
 from aelfast.text.readers.dialogue import Dialogues, Pair, pairs_of
-from aelfast.text.readers.drops import Drops
-from aelfast.text.readers.files import SAMPLE, Input, read_bytes, read_text, sample
+from aelfast.text.readers.files import SAMPLE, Drops, Input, read_bytes, read_text, sample
 from aelfast.text.readers.options import ReadOptions
 from aelfast.text.readers.plausibility import implausible
 from aelfast.text.readers.records import Records
@@ -23,9 +23,31 @@ Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
 _SUFFIXES = {"csv": "csv", "json": "json", "jsonl": "json", "ndjson": "json", "yml": "yaml", "yaml": "yaml"}
 _ARCHIVES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"BZh91AY", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"7z\xbc\xaf")
 _JSON = re.compile(r'\s*(?:\{\s*"|\[\s*[\[{"])')
+_DEMO_FOLDERS = {"en": "english", "zh": "chinese", "ko": "korean"}
+
+
+def _demo_files(language: str) -> tuple[Path, ...]:
+    """The chatterbot-corpus package's topics but programming, whose answers are listings."""
+    if language not in _DEMO_FOLDERS:
+        raise UserError(f"demo has no dialogues in {language!r}; choose from {', '.join(_DEMO_FOLDERS)}")
+    if not (package := find_spec("chatterbot_corpus")) or not package.origin:
+        raise UserError("demo needs its dialogues: run pip install chatterbot-corpus")
+    folder = Path(package.origin).parent / "data" / _DEMO_FOLDERS[language]
+    return tuple(sorted(path for path in folder.glob("*.yml") if path.stem != "coding"))
+
+
+def _read_demo(*topics: Input) -> Dialogues:
+    """Each one-line pair once: one English topic repeats ten pairs a hundred times each."""
+    lines: dict[tuple[str, str], int] = {}
+    for topic in (Input(file.path, ReadOptions(), Drops()) for file in topics):
+        for line, query, response in pairs_of(_READERS["yaml"](topic), topic.drops):
+            lines.setdefault((query, response), line)
+    return ((line, q, r) for (q, r), line in lines.items() if "\n" not in q.strip() + r.strip())
+
+
 _READERS: dict[str, Callable[..., Dialogues]] = {
-    "tsv": tables.read_tsv,
-    "csv": tables.read_csv,
+    "tsv": lambda file: tables.read_delimited(file, tsv=True),
+    "csv": tables.read_delimited,
     "xlsx": tables.read_workbook,
     "json": lambda file: Records(file).read(structured.json_records(file)),
     "yaml": lambda file: Records(file).read(structured.yaml_records(file)),
@@ -35,6 +57,7 @@ _READERS: dict[str, Callable[..., Dialogues]] = {
     "parlai": plain.read_parlai,
     "subtitles": subtitles.read_subtitles,
     "parallel": parallel.read_parallel,
+    "demo": _read_demo,
     "sentences": lambda file: ((n, line, line) for n, line in file.filled_lines()),
 }
 
@@ -56,7 +79,8 @@ class Source:
         pairs = self._read(options, drops)
         head = sample(pairs, lambda pair: len(pair[1]) + len(pair[2]))
         if not head:
-            raise self.no_pairs(drops)
+            why = "; ".join(f"dropped {loss}" for loss in drops.describe(self.place)) or "it is empty"
+            raise UserError(f"{self.name} has no {'text' if self.format == 'sentences' else 'pairs'}: {why}")
         if options.check and self.format != "sentences" and implausible(head):
             draw = random.Random(0).random  # a sorted file may merely start oddly, so judge all of it
             if reason := implausible(heapq.nsmallest(SAMPLE, self._read(options, Drops()), lambda _: draw())):
@@ -64,14 +88,7 @@ class Source:
                 raise UserError(f"{self.name} does not read as dialogue: {reason} ({example})")
         return chain(head, pairs)
 
-    def no_pairs(self, drops: Drops) -> UserError:
-        why = "; ".join(f"dropped {loss}" for loss in drops.describe(self.place)) or "it is empty"
-        return UserError(f"{self.name} has no {'text' if self.format == 'sentences' else 'pairs'}: {why}")
-
     def _read(self, options: ReadOptions, drops: Drops) -> Iterator[Pair]:
-        if self.format == "demo":
-            topics = (Source(self.name, "yaml", (path,)) for path in self.paths)
-            return demo.small_talk(topic._read(ReadOptions(), Drops()) for topic in topics)
         files = [Input(path, options, drops, self.place) for path in self.paths]
         return pairs_of(_READERS[self.format](*files), drops)
 
@@ -161,7 +178,7 @@ def find_sources(data: Paths, options: ReadOptions, language: str = "en") -> lis
     sources = []
     for name in names:
         if name == "demo" and not Path(name).is_file():
-            sources.append(Source(name, "demo", demo.demo_files(language)))
+            sources.append(Source(name, "demo", _demo_files(language)))
         else:
             path = existing_file(name)
             sources.append(Source(name, _detect(Input(path, options, Drops())), (path,)))

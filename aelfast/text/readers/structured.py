@@ -14,8 +14,6 @@ from aelfast.text.extras import require
 from aelfast.text.readers.files import MAX_DEPTH, MAX_RECORD, Input, check_expansion, read_text
 from aelfast.text.readers.records import Located
 
-Numbered = Iterator[tuple[int, Any]]
-
 MAX_NODES = 500_000  # texts, lists and mappings in a YAML file; PyYAML holds about 500 bytes for each
 _MAX_ALIASED = 1_000_000
 _TOO_DEEP = f"is nested over the limit of {MAX_DEPTH} levels"
@@ -37,7 +35,7 @@ def _depth(value: Any) -> int:
     return 1 + max(map(_depth, children), default=0) if isinstance(value, dict | list) else 0
 
 
-def json_records(file: Input) -> Numbered:
+def json_records(file: Input) -> Iterator[tuple[int, Any]]:
     """The elements of a file that is one array, or else its values in turn, from a window on the text.
 
     Streaming parsers refuse the NaN that Python writes, and turn half an emoji into a question mark.
@@ -87,7 +85,7 @@ def _yaml_text(file: Input, source: str, node: Any) -> str | UserError:
     return file.error(node.end_mark.line + 1, problem)
 
 
-def yaml_records(file: Input) -> Numbered:
+def yaml_records(file: Input) -> Iterator[tuple[int, Any]]:
     source = file.text()
     room, line, nodes, depth = len(source) + _MAX_ALIASED, 1, 0, 0
 
@@ -130,7 +128,7 @@ def yaml_records(file: Input) -> Numbered:
         raise file.error(line, f"is not valid YAML ({cause}); quote any turn with such signs") from error
 
 
-def parquet_records(file: Input) -> Numbered:
+def parquet_records(file: Input) -> Iterator[tuple[int, Any]]:
     arrow, parquet = (require(module, "parquet", "Parquet") for module in ("pyarrow", "pyarrow.parquet"))
     row, expanded, stored = 1, 0, file.path.stat().st_size
     try:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
-from itertools import chain, dropwhile
+from itertools import chain, dropwhile, repeat
 from typing import Any
 from zipfile import ZipFile
 
@@ -109,7 +109,7 @@ def _read_table(file: Input, head: list[Row], rest: Iterator[Row], tsv: bool = F
     if (wrong := fits.count(False)) > len(fits) / 2:
         raise UserError(f"{file.path}: {wrong} of the first {len(fits)} rows do not have {width} columns")
     for line, cells in chain(head, rest):
-        if line == start or not any(map(str.strip, cells)):
+        if line == start or not "".join(cells).strip():
             continue
         if line < start or (names and cells[:width] == names):
             file.drops.add("in a title or a repeated header", line)
@@ -122,16 +122,11 @@ def _read_table(file: Input, head: list[Row], rest: Iterator[Row], tsv: bool = F
     yield from log.conversations()
 
 
-def read_csv(file: Input) -> Dialogues:
-    rows = _csv_rows(file, file.lines(), find_delimiter(file)[0])
-    return _read_table(file, head, rows) if (head := _first_rows(rows)) else iter(())
-
-
-def read_tsv(file: Input) -> Dialogues:
-    rows: Iterator[Row] = enumerate((line.split("\t") for line in file.lines()), 1)
-    if file.options.format is None and is_quoted(file):
-        rows = _csv_rows(file, file.lines(), "\t")
-    return _read_table(file, head, rows, tsv=True) if (head := _first_rows(rows)) else iter(())
+def read_delimited(file: Input, tsv: bool = False) -> Dialogues:
+    rows: Iterator[Row] = enumerate(map(str.split, file.lines(), repeat("\t")), 1)
+    if not tsv or (file.options.format is None and is_quoted(file)):
+        rows = _csv_rows(file, file.lines(), "\t" if tsv else find_delimiter(file)[0])
+    return _read_table(file, head, rows, tsv) if (head := _first_rows(rows)) else iter(())
 
 
 def _cell_text(cell: Any) -> str:
