@@ -58,7 +58,7 @@ class StockBeam:
     @torch.inference_mode()
     def __call__(self, queries: Tokens, topk: Callable[..., Tensor]) -> list[list[int]]:
         count, beam, k = len(queries.ids), CONFIG.beam, CONFIG.beam + END + 1
-        hidden = self.encoder(pack(self.embedding[queries.ids], queries.lengths))[1][0]
+        hidden = self.encoder(pack(self.embedding[queries.ids], queries.on_host().lengths))[1][0]
         owners = torch.arange(count, device=hidden.device)
         slots, words = torch.zeros_like(owners), torch.full_like(owners, GO)
         totals, replies = torch.zeros(count, device=hidden.device), owners.new_zeros(count, 0)

@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from aelfast.models.config import ModelConfig
 from aelfast.models.generator import EMBEDDING_STD, Generator, State, TiedProjection
-from aelfast.models.sequences import pack, pad, with_data
+from aelfast.models.sequences import lengths_of, pack_as, pad, with_data
 from aelfast.models.syllables import SyllableCNN
 from aelfast.nn import GRU, AttentionGRU, Rollout
 from aelfast.nn.attention import Memory
@@ -79,9 +79,8 @@ class AttentionSeq2Seq(Generator):
         return self._read_out(torch.cat([hidden, context], dim=1)), State(hidden, memory, queries)
 
     def teacher_force(self, inputs: PackedSequence, state: State) -> Tensor:
-        padded, lengths = nn.utils.rnn.pad_packed_sequence(inputs, batch_first=True)
-        states, contexts = self.decoder(padded, state.hidden, state.memory, lengths.to(padded.device))
-        return self._read_out(pack(torch.cat([states, contexts], dim=2), lengths).data)
+        states, contexts = self.decoder(pad(inputs), state.hidden, state.memory, lengths_of(inputs))
+        return self._read_out(pack_as(torch.cat([states, contexts], dim=2), inputs).data)
 
     def decoder_parameters(self) -> Iterator[nn.Parameter]:
         return self.decoder.parameters()
@@ -95,7 +94,7 @@ class AttentionSeq2Seq(Generator):
         words, inputs, targets = self.look_up(batch)
         rows, hidden = len(batch.query.ids), self.bridge.out_features
         forward = self._read(words, batch.query)[0].data[:, :hidden]
-        next_words = pack(F.pad(batch.query.ids[:, 1:], (0, 1), value=PAD), batch.query.lengths)
+        next_words = pack_as(F.pad(batch.query.ids[:, 1:], (0, 1), value=PAD), words)
         nothing = self.decoder.prepare(
             forward.new_zeros(rows, 1, self.memory_size), torch.ones_like(batch.query.lengths)
         )
@@ -145,7 +144,7 @@ class AttentionSeq2Seq(Generator):
     def _read(self, words: PackedSequence, queries: Tokens) -> tuple[PackedSequence, Tensor]:
         """Each word's two encoder states and own vector (N, 2H + D), and the last states (2, B, H)."""
         if queries.spellings is not None:
-            words = pack(self._spell(pad(words), queries), queries.lengths)
+            words = pack_as(self._spell(pad(words), queries), words)
         vectors = self.dropout(words.data)
         states, last = self.encoder(with_data(words, vectors))
         return with_data(words, torch.cat([states.data, vectors.to(last.dtype)], dim=1)), last

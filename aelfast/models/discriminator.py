@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from aelfast.models.config import ModelConfig
-from aelfast.models.sequences import within
+from aelfast.models.sequences import places_of, within
 
 
 class PooledConvolution(nn.Module):
@@ -28,7 +28,7 @@ class PooledConvolution(nn.Module):
     def forward(self, embedded: Tensor, lengths: Tensor) -> Tensor:
         """The features (B, windows * filters) of `embedded` (B, T, D), read as zero past `lengths` (B,)."""
         lengths = lengths.clamp(max=self.length)
-        rows, columns = within(lengths, embedded.shape[1]).nonzero(as_tuple=True)
+        rows, columns = places_of(within(lengths, embedded.shape[1]))
         words = embedded.flatten(0, 1).index_select(0, rows * embedded.shape[1] + columns)
         remaining = (lengths[rows] - columns)[:, None]
         pooled = []
@@ -37,7 +37,7 @@ class PooledConvolution(nn.Module):
             response = taps[0]
             for offset, tap in enumerate(taps[1:], 1):
                 response = response + tap.roll(-offset, 0) * (offset < remaining)
-            response = response + _zero_if(columns <= last_start, response)
+            response = response + _zero_if((columns <= last_start) & (remaining[:, 0] > 0), response)
             padding = _zero_if(lengths <= last_start, response).expand(-1, self.filters)
             best = padding.scatter_reduce(0, rows[:, None].expand_as(response), response, "amax")
             pooled.append(best + bias)
@@ -47,7 +47,7 @@ class PooledConvolution(nn.Module):
         """(B, T, windows * filters): at t, the features of the first t + 1 words, up to `lengths` (B,)."""
         steps = embedded.shape[1]
         kept = within(lengths, min(steps, self.length))
-        places = kept.nonzero(as_tuple=True)
+        places = places_of(kept)
         ends = torch.arange(kept.shape[1], device=kept.device)
         pooled = []
         for taps, bias in self._taps(embedded[places]):

@@ -50,7 +50,7 @@ class Scored(NamedTuple):
 def teacher_forcing(replies: Tokens) -> tuple[PackedSequence, PackedSequence]:
     """The ids that the decoder reads, and those that it is to predict."""
     previous = F.pad(replies.ids[:, :-1], (1, 0), value=GO)
-    both = pack(torch.stack([previous, replies.ids], dim=2), replies.lengths)
+    both = pack(torch.stack([previous, replies.ids], dim=2), replies.on_host().lengths)
     return with_data(both, both.data[:, 0]), with_data(both, both.data[:, 1])
 
 
@@ -125,7 +125,7 @@ class Generator(nn.Module, ABC):
 
     def start(self, queries: Tokens) -> State:
         """The state before a reply's first step, whose input is `GO`."""
-        ids = pack(queries.ids, queries.lengths)
+        ids = pack(queries.ids, queries.on_host().lengths)
         return self.encode(with_data(ids, self.embedding(ids.data)), queries)
 
     def step(self, ids: Tensor, state: State) -> tuple[Tensor, State]:
@@ -170,7 +170,7 @@ class Generator(nn.Module, ABC):
 
     def look_up(self, batch: Batch) -> tuple[PackedSequence, PackedSequence, PackedSequence]:
         """The queries' embeddings, the decoder's embedded inputs, and its targets."""
-        query = pack(batch.query.ids, batch.query.lengths)
+        query = pack(batch.query.ids, batch.query.on_host().lengths)
         previous, targets = teacher_forcing(batch.reply)
         # Each call of the embedding costs a gradient the size of the table, so there is one for both sides.
         embedded = self.embedding(torch.cat([query.data, previous.data]))

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from aelfast.kernels.interface import Attention
 from aelfast.nn import layers
 from aelfast.nn.functional import cell_parameters
+from aelfast.nn.rows import select_rows, spread_rows
 from aelfast.ops import _checks
 from aelfast.ops.linear import linear
 from aelfast.ops.scan import scan
@@ -79,7 +80,7 @@ class AttentionGRU(nn.Module):
                 longest, order = lengths.clamp(1, steps).sort(descending=True, stable=True)
                 running = _within(longest, int(longest[0])).T
                 step, sequence = running.nonzero().unbind(1)
-                rows, sizes, state = step * batch + order[sequence], running.sum(1), state[order]
+                rows, sizes, state = step * batch + order[sequence], running.sum(1), select_rows(state, order)
 
         outputs, _, weights = self._scan(_gather(inputs.transpose(0, 1), rows), sizes, state, memory, order)
         states, weights = (_spread(part, rows, steps, batch).transpose(0, 1) for part in (outputs, weights))
@@ -169,11 +170,11 @@ def _can_pack(tensor: Tensor) -> bool:
 
 def _gather(padded: Tensor, rows: Tensor | None) -> Tensor:
     """The given rows, or all, of a tensor whose first two dimensions are taken as one."""
-    return padded.flatten(0, 1) if rows is None else padded.flatten(0, 1).index_select(0, rows)
+    return padded.flatten(0, 1) if rows is None else select_rows(padded.flatten(0, 1), rows)
 
 
 def _spread(packed: Tensor, rows: Tensor | None, outer: int, inner: int) -> Tensor:
     """Undo `_gather`, with zeros for the rows that it dropped."""
     if rows is not None:
-        packed = packed.new_zeros(outer * inner, packed.shape[1]).index_copy_(0, rows, packed)
+        packed = spread_rows(packed, rows, outer * inner)
     return packed.unflatten(0, (outer, inner))

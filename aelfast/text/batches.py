@@ -14,7 +14,7 @@ class Spellings(NamedTuple):
     syllables: Tensor  # (N, L), L >= 1, ids of the vocabulary, padded with PAD
 
     def to(self, device: torch.device | str) -> "Spellings":
-        return Spellings(*(tensor.to(device) for tensor in self))
+        return Spellings(*(_move(tensor, device) for tensor in self))
 
 
 class Tokens(NamedTuple):
@@ -23,10 +23,18 @@ class Tokens(NamedTuple):
     ids: Tensor  # (B, T) int64, padded with PAD
     lengths: Tensor  # (B,) int64
     spellings: Spellings | None = None  # only for mixed-unit queries
+    origin: "Tokens | None" = None  # what `to` moved from the CPU
 
     def to(self, device: torch.device | str) -> "Tokens":
         spellings = None if self.spellings is None else self.spellings.to(device)
-        return Tokens(self.ids.to(device), self.lengths.to(device), spellings)
+        ids, lengths = _move(self.ids, device), _move(self.lengths, device)
+        return Tokens(
+            ids, lengths, spellings, None if ids.is_cpu else self if self.ids.is_cpu else self.origin
+        )
+
+    def on_host(self) -> "Tokens":
+        """These on the CPU. That waits for a GPU only if they were made there."""
+        return self if self.ids.is_cpu else self.origin or self.to("cpu")
 
 
 class Batch(NamedTuple):
@@ -35,3 +43,8 @@ class Batch(NamedTuple):
 
     def to(self, device: torch.device | str) -> "Batch":
         return Batch(self.query.to(device), self.reply.to(device))
+
+
+def _move(tensor: Tensor, device: torch.device | str) -> Tensor:
+    """A copy to a GPU need not be waited for, as the GPU's later work queues behind it."""
+    return tensor.to(device, non_blocking=tensor.is_cpu and torch.device(device).type == "cuda")

@@ -133,7 +133,7 @@ class Mle(Likelihood):
 
     def loss(self, batch: Batch, totals: Totals) -> Losses:
         if share := self.config.mle.query_dropout:
-            batch = Batch(drop_words(batch.query, share), batch.reply)
+            batch = Batch(drop_words(batch.query.on_host(), share).to(batch.query.ids.device), batch.reply)
         return super().loss(batch, totals)
 
     def lm_loss(self, batch: Batch, totals: Totals) -> Losses:
