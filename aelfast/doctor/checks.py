@@ -21,16 +21,17 @@ PLAIN = "plain PyTorch"
 class Problem(nn.Module):
     """Every input is a parameter, so that one call moves, casts or differentiates them all."""
 
-    def __init__(self) -> None:
+    def __init__(self, rows: int, words: int, hidden: int, width: int, steps: int, zipf: float) -> None:
+        """A word's prior is its rank to the power of -`zipf`."""
         super().__init__()
-        self.hidden = nn.Parameter(torch.randn(ROWS, HIDDEN))
-        self.sequences = nn.Parameter(torch.randn(ROWS, STEPS, WIDTH))
-        self.weight = nn.Parameter(torch.randn(WORDS, HIDDEN) * 2 / HIDDEN**0.5)
-        self.bias = nn.Parameter(-1.4 * torch.arange(1.0, WORDS + 1).log())
-        self.embedding, self.gru = nn.Embedding(WORDS, WIDTH), aelfast.nn.GRU(WIDTH, HIDDEN, batch_first=True)
-        self.attention = aelfast.nn.AttentionGRU(WIDTH, HIDDEN, WIDTH, HIDDEN)
+        self.hidden = nn.Parameter(torch.randn(rows, hidden))
+        self.sequences = nn.Parameter(torch.randn(rows, steps, width))
+        self.weight = nn.Parameter(torch.randn(words, hidden) * 2 / hidden**0.5)
+        self.bias = nn.Parameter(-zipf * torch.arange(1.0, words + 1).log())
+        self.embedding, self.gru = nn.Embedding(words, width), aelfast.nn.GRU(width, hidden, batch_first=True)
+        self.attention = aelfast.nn.AttentionGRU(width, hidden, width, hidden)
         self.decoder = aelfast.nn.AELDecoder(
-            nn.GRUCell(WIDTH, HIDDEN), nn.Linear(HIDDEN, WORDS), self.embedding
+            nn.GRUCell(width, hidden), nn.Linear(hidden, words), self.embedding
         )
         self.decoder.projection.weight, self.decoder.projection.bias = self.weight, self.bias
 
@@ -39,7 +40,13 @@ class Problem(nn.Module):
         return reference.logits(self.hidden.double(), self.weight, self.bias).log_softmax(1)
 
     def numbers(self) -> Tensor:
-        return torch.arange(ROWS, device=self.hidden.device)
+        return torch.arange(len(self.hidden), device=self.hidden.device)
+
+
+def seeded(rows: int, words: int, hidden: int, width: int, steps: int, zipf: float) -> Problem:
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(0)
+        return Problem(rows, words, hidden, width, steps, zipf)
 
 
 def _embedding(p: Problem, plain: bool) -> Tensor:
@@ -89,8 +96,8 @@ def _packed(p: Problem, plain: bool) -> Tensor:
     return (frozen if plain else frozen.packed())(p.sequences[:, 0], p.hidden, STEPS)
 
 
-def _sweeps(hidden: Tensor, width: int = 0) -> str:
-    if kernels.sweeps(hidden, width) is chunked:
+def _sweeps(hidden: Tensor) -> str:
+    if kernels.sweeps(hidden) is chunked:
         return PLAIN
     return "C++" if hidden.is_cpu else "Triton"
 
@@ -104,12 +111,12 @@ def _scan(hidden: Tensor, attention: int = 0) -> str:
 def _rollout(hidden: Tensor) -> str:
     if kernels.takes_rollout(hidden.device, hidden.dtype, HIDDEN, WIDTH):
         return "C++" if hidden.is_cpu else "CUDA and Triton"
-    return PLAIN if _sweeps(hidden, WIDTH) == PLAIN else f"{_sweeps(hidden, WIDTH)} in a loop"
+    return PLAIN if _sweeps(hidden) == PLAIN else f"{_sweeps(hidden)} in a loop"
 
 
 Case = Callable[[Problem, bool], Tensor]
 CASES: dict[str, tuple[Case, Callable[[Tensor], str]]] = {
-    "approximate_embedding, nn.ApproximateEmbedding": (_embedding, lambda hidden: _sweeps(hidden, WIDTH)),
+    "approximate_embedding, nn.ApproximateEmbedding": (_embedding, _sweeps),
     "linear_cross_entropy, nn.LinearCrossEntropyLoss": (_loss, _sweeps),
     "linear_topk": (_topk, _sweeps),
     "linear_sample": (_sample, _sweeps),
@@ -139,30 +146,34 @@ def devices() -> list[torch.device]:
 def check(device: torch.device) -> Iterator[Check]:
     """Every case, in float32 and in the precision that training takes on `device`."""
     for dtype in dict.fromkeys([torch.float32, kernels.precision(device)]):
-        with torch.random.fork_rng([]):
-            torch.default_generator.manual_seed(0)
-            problem = Problem().to(device, dtype)
+        problem = seeded(ROWS, WORDS, HIDDEN, WIDTH, STEPS, zipf=1.4).to(device, dtype)
         exact = copy.deepcopy(problem).to("cpu", torch.float64)
         for name, (case, back_end) in CASES.items():
-            truth, taken = _results(case, exact, True), "unknown"
+            truth, taken = results(case(exact, True), exact), "unknown"
             try:
                 taken = back_end(problem.hidden)
                 # cuDNN would round float32 to 10 bits.
                 with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-                    found = _results(case, problem, False)
+                    found = results(case(problem, False), problem)
             except Exception as error:  # Whatever a driver or a compiler throws is a finding.
                 yield Check(name, dtype, taken, torch.nan, f"{type(error).__name__}: {error}")
                 continue
-            errors = [(a - b).norm() / b.norm().clamp(min=1e-30) for a, b in zip(found, truth, strict=True)]
-            yield Check(name, dtype, taken, float(torch.stack(errors).max()))
+            yield Check(name, dtype, taken, largest_error(found, truth))
 
 
-def _results(case: Case, problem: Problem, plain: bool) -> list[Tensor]:
-    """The result and every parameter's gradient, in float64 on the CPU."""
-    results = [case(problem, plain)]
-    if results[0].requires_grad:
-        upstream = torch.arange(results[0].numel()).cos().view(results[0].shape).to(results[0])
-        results += torch.autograd.grad(
-            results[0], list(problem.parameters()), upstream, materialize_grads=True
-        )
-    return [result.detach().to("cpu", torch.float64) for result in results]
+def upstream(result: Tensor) -> Tensor:
+    return torch.arange(result.numel()).cos().view(result.shape).to(result)
+
+
+def results(result: Tensor, problem: Problem) -> list[Tensor]:
+    """The result and the parameters' gradients, in float64 on the CPU."""
+    found = [result]
+    if result.requires_grad:
+        learned = [parameter for parameter in problem.parameters() if parameter.requires_grad]
+        found += torch.autograd.grad(result, learned, upstream(result), materialize_grads=True)
+    return [each.detach().to("cpu", torch.float64) for each in found]
+
+
+def largest_error(found: list[Tensor], truth: list[Tensor]) -> float:
+    errors = [(a - b).norm() / b.norm().clamp(min=1e-30) for a, b in zip(found, truth, strict=True)]
+    return float(torch.stack(errors).max())

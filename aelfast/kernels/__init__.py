@@ -3,16 +3,17 @@
 The `takes_*` functions read constants only, so that torch.compile can trace them.
 """
 
+import operator
 import os
 from functools import cache
 from importlib import import_module
-from typing import cast
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from aelfast.kernels import chunked, packing, parts
-from aelfast.kernels.gpu import limits
+from aelfast.kernels.gpu import health, limits
 from aelfast.kernels.interface import Recurrences, Sweeps
 
 # After torch's import, so that the C++ module shares torch's OpenMP threads.
@@ -35,31 +36,45 @@ def _fusing(dtype: torch.dtype) -> bool:
 
 
 def _native(device: torch.device, dtype: torch.dtype) -> bool:
-    return _fusing(dtype) and device.type == "cpu" and HAS_NATIVE
+    return device.type == "cpu" and _fusing(dtype) and HAS_NATIVE
 
 
-def _cuda(device: torch.device, dtype: torch.dtype) -> bool:
-    """The GPU kernels are for NVIDIA cards from Ampere on."""
-    if not (_fusing(dtype) and device.type == "cuda" and torch.version.cuda is not None):
-        return False
-    return torch.cuda.get_device_properties(device).major >= 8
+def _cuda(device: torch.device, dtype: torch.dtype, part: str) -> bool:
+    return device.type == "cuda" and _fusing(dtype) and _works(part, device.index)
+
+
+def _works(part: str, device: int) -> bool:
+    """Whether one of `health.PARTS` is installed, and right on that card."""
+    installed = {health.SWEEPS: HAS_TRITON, health.SCAN: HAS_CUDA}.get(part, HAS_TRITON and HAS_CUDA)
+    return installed and _from_ampere_on(device) and health.works(part, device)
 
 
 @cache
-def _gpu(module: str) -> object:
+def _from_ampere_on(device: int) -> bool:
+    return torch.version.cuda is not None and torch.cuda.get_device_capability(device)[0] >= 8
+
+
+def _rollout_fits(device: int, dtype: torch.dtype, hidden: int, width: int) -> bool:
+    return _works(health.SCAN, device) and _gpu("recurrences").takes_rollout(device, dtype, hidden, width)
+
+
+# torch.compile calls these for their answers, and does not trace them. Its own decorator is slow to import.
+for _function in (_works, _rollout_fits):
+    vars(_function)["_dynamo_marked_constant"] = True
+
+
+@cache
+def _gpu(module: str) -> Any:
     """Importing triton is slow, so it waits for the first tensor on a GPU."""
     return import_module(f"aelfast.kernels.gpu.{module}")
 
 
-def sweeps(hidden: Tensor, embedding_width: int = 0) -> Sweeps:
+def sweeps(hidden: Tensor) -> Sweeps:
     """The back end for passes of `hidden` (N, H) over a vocabulary."""
-    if _native(hidden.device, hidden.dtype):
+    device, dtype = hidden.device, hidden.dtype
+    if _native(device, dtype):
         return native.sweeps
-    if _cuda(hidden.device, hidden.dtype) and HAS_TRITON:
-        triton = _gpu("sweeps")
-        if triton.supports(hidden.device, hidden.dtype, hidden.shape[1], embedding_width):  # type: ignore[attr-defined]
-            return cast(Sweeps, triton)
-    return chunked
+    return _gpu("sweeps") if _cuda(device, dtype, health.SWEEPS) else chunked
 
 
 def keeps_probabilities(hidden: Tensor, weight: Tensor) -> bool:
@@ -77,27 +92,29 @@ def keeps_probabilities(hidden: Tensor, weight: Tensor) -> bool:
 def takes_scan(device: torch.device, dtype: torch.dtype, hidden: int, attention_width: int = 0) -> bool:
     if _native(device, dtype):
         return True
-    return _cuda(device, dtype) and HAS_CUDA and limits.takes_scan(dtype, hidden, attention_width)
+    return limits.takes_scan(dtype, hidden, attention_width) and _cuda(device, dtype, health.SCAN)
+
+
+def cudnn_is_faster(data: Tensor, hidden: int) -> bool:
+    """Whether a GRU on `data` that `takes_scan` has accepted is better left to torch."""
+    return data.is_cuda and limits.cudnn_is_faster(
+        torch.cuda.get_device_capability(data.device), data.dtype, hidden
+    )
 
 
 def takes_rollout(device: torch.device, dtype: torch.dtype, hidden: int, embedding_width: int) -> bool:
     if _native(device, dtype):
         return True
     return (
-        _cuda(device, dtype)
-        and HAS_CUDA
-        and HAS_TRITON
-        and limits.takes_rollout(dtype, hidden, embedding_width)
+        _cuda(device, dtype, health.SWEEPS)
+        and _rollout_fits(device.index, dtype, operator.index(hidden), operator.index(embedding_width))
+        and _works(health.ROLLOUT, device.index)
     )
 
 
 def takes_packed_rollout(weight: Tensor, embedding_width: int) -> bool:
-    """Whether a pack saves a rollout any work. A CPU needs its dot products of bfloat16 and of bytes."""
-    device, dtype = weight.device, weight.dtype
-    fused = packing.suits(weight, embedding_width) and takes_rollout(
-        device, dtype, weight.shape[1], embedding_width
-    )
-    return fused and (_CPU_HAS_BF16 or not _native(device, dtype))
+    """Whether a pack saves a rollout any work. It takes a CPU with dot products of bfloat16 and bytes."""
+    return packing.suits(weight, embedding_width) and _native(weight.device, weight.dtype) and _CPU_HAS_BF16
 
 
 def takes_packed_projection(weight: Tensor) -> bool:
@@ -107,7 +124,7 @@ def takes_packed_projection(weight: Tensor) -> bool:
 
 def recurrences(device: torch.device) -> Recurrences:
     """The back end for a loop that `takes_scan` or `takes_rollout` has accepted."""
-    return native.recurrences if device.type == "cpu" else cast(Recurrences, _gpu("recurrences"))
+    return native.recurrences if device.type == "cpu" else _gpu("recurrences")
 
 
 def takes_linear(device: torch.device, dtype: torch.dtype) -> bool:
@@ -135,8 +152,10 @@ def describe(device: torch.device | str) -> str:
     device = torch.device(device)
     if _native(device, torch.float32):
         return f"native ({native.instruction_set()}, threads: {native.threads()})"
-    used = [name for name, present in (("Triton", HAS_TRITON), ("CUDA", HAS_CUDA)) if present]
-    return " and ".join(used) if used and _cuda(device, torch.float32) else "plain PyTorch"
+    if device.type == "cuda" and device.index is None:
+        device = torch.device("cuda", torch.cuda.current_device())
+    names = ("Triton", health.SWEEPS), ("CUDA", health.SCAN)
+    return " and ".join(name for name, part in names if _cuda(device, torch.float32, part)) or "plain PyTorch"
 
 
 def scaled(tensor: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -227,7 +227,7 @@ class Recurrences(Protocol):
     def pack(self, weight: Tensor, embedding: Tensor) -> list[Tensor]:
         """What lets a rollout do less work on these tables, which `packing.suits` and has put in order.
 
-        It may be empty.
+        Only the CPU has this and `record_size`.
         """
 
     def record_size(self, pack: Sequence[Tensor], width: int) -> int:

@@ -88,10 +88,12 @@ def rollout(
     noise: Tensor,
     lengths: Tensor,
     end_id: int,
+    look_every: int = 0,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Equations 3 and 4 in a loop: embeddings (T, B, D), top words (T, B) and the steps run (B,).
 
     `cell(input, state)` gives the next state, and `embed(hidden, step)` the next input and the top word.
+    After each `look_every` steps, the loop stops if every row has ended.
     """
     outputs, words, fed = [], [], first_input
     for step in range(len(noise)):
@@ -101,6 +103,10 @@ def rollout(
         outputs.append(torch.where(running[:, None], fed, 0.0))
         words.append(top * running)
         lengths = torch.where(running & (top == end_id), step + 1, lengths)
+        if look_every and (step + 1) % look_every == 0 and not (lengths > step + 1).any():
+            break
+    for results in (outputs, words):
+        results += [torch.zeros_like(results[0])] * (len(noise) - len(results))
     return torch.stack(outputs), torch.stack(words), lengths
 
 

@@ -9,13 +9,13 @@ from torch import Tensor, nn
 
 from aelfast import kernels
 from aelfast.kernels import packing, reference
-from aelfast.kernels.interface import Cell, Tables
+from aelfast.kernels.interface import Cell, Tables, wide
 from aelfast.nn import layers
 from aelfast.nn.embedding import check_tables, expected_embedding, training_noise
 from aelfast.nn.functional import cell_parameters
 from aelfast.ops import _checks
 from aelfast.ops.approximate_embedding import checked_tables, soft_embed
-from aelfast.ops.rollout import rollout
+from aelfast.ops.rollout import plain_rollout, rollout
 
 
 class Rollout(NamedTuple):
@@ -93,7 +93,7 @@ class _Decoder(nn.Module, ABC):
             )
         else:
             embed = partial(self._embed, output, embedding, state.dtype)
-            outputs, places, lengths = reference.rollout(
+            outputs, places, lengths = plain_rollout(
                 first_input, state, self.cell, embed, noise, lengths, end
             )
         # Copies, since the backward pass reads all three and the caller may write to them.
@@ -108,7 +108,7 @@ class _Decoder(nn.Module, ABC):
     ) -> tuple[Tensor, Tensor]:
         """A step's embeddings and top words, for a rollout that calls its layers."""
         if isinstance(output, Tables):
-            soft, _offset, top, _lse = soft_embed(hidden.to(dtype), *output)
+            soft, _expected, _offset, top, _lse = soft_embed(hidden.to(dtype), *output, wide(dtype))
         else:
             logits = layers.logits(output, hidden)
             soft, top = expected_embedding(logits, embedding, self.temperature), logits.argmax(1)
@@ -168,7 +168,7 @@ class AELDecoder(_Decoder):
 class PackedDecoder(_Decoder):
     """What `AELDecoder.packed` gives. Only the cell is in its state_dict.
 
-    In bfloat16, words are sorted by their bias and the rollout does less work on the light ones.
+    In bfloat16 on a CPU, words are sorted by their bias and the rollout does less work on the light ones.
     """
 
     weight: Tensor
@@ -200,7 +200,7 @@ class PackedDecoder(_Decoder):
             weight, embedding, bias = weight[order], embedding[order], None if bias is None else bias[order]
             self.places = order.argsort().tolist()  # A list, so that torch.compile can look an id up.
             pack = kernels.recurrences(weight.device).pack(weight, embedding)
-            self.pack_names, self.pack_device = [f"pack_{n}" for n in range(len(pack))], weight.device.type
+            self.pack_names = [f"pack_{n}" for n in range(len(pack))]
             buffers = {"order": order, **dict(zip(self.pack_names, pack, strict=True))}
         buffers |= {"weight": packing.padded(weight), "embedding": packing.padded(embedding)}
         for name, buffer in (buffers | {"bias": None if bias is None else bias.clone()}).items():
@@ -211,7 +211,7 @@ class PackedDecoder(_Decoder):
 
     def _pack(self, state: Tensor) -> list[Tensor]:
         # The module may have been moved or cast since it was packed.
-        if self.order is None or state.device.type != self.pack_device:
+        if self.order is None or not state.is_cpu:
             return []
         usable = self.weight.dtype == state.dtype == torch.bfloat16
         return [getattr(self, name) for name in self.pack_names] if usable else []

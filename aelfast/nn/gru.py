@@ -37,9 +37,12 @@ class GRU(nn.RNNBase):
         steps = input.batch_sizes.shape[0] if isinstance(input, PackedSequence) else data.shape[int(swap)]
         fused = kernels.takes_scan(data.device, data.dtype, self.hidden_size)
         if not torch.compiler.is_compiling() and (
-            not fused or steps < _FEWEST_STEPS or _crowded(data, steps)
+            not fused
+            or steps < _FEWEST_STEPS
+            or _crowded(data, steps)
+            or kernels.cudnn_is_faster(data, self.hidden_size)
         ):
-            return nn.GRU.forward(self, input, hx)  # type: ignore[call-overload]
+            return self._stock(input, hx, data)
         if isinstance(input, PackedSequence):
             state = self._initial(hx, (int(input.batch_sizes[0]),), data)
             outputs, last = self._layers(
@@ -55,6 +58,16 @@ class GRU(nn.RNNBase):
         outputs, last = self._layers(data.reshape(-1, self.input_size), data.shape[0], batched)
         outputs = outputs.reshape(*data.shape[:-1], outputs.shape[1])
         return outputs.transpose(0, 1) if swap else outputs, last.reshape(state.shape)
+
+    def _stock(self, input: Any, hx: Tensor | None, data: Tensor) -> tuple[Any, Tensor]:
+        forward: Any = nn.GRU.forward
+        if not (data.is_cuda and data.dtype == torch.bfloat16 and torch.is_autocast_enabled("cuda")):
+            return forward(self, input, hx)
+        # Autocast would run cuDNN in float16, whose small gradients vanish without a scaled loss.
+        dtype = next(self.parameters()).dtype
+        with _checks.without_autocast(data):
+            outputs, last = forward(self, input.to(dtype), None if hx is None else hx.to(dtype))
+        return outputs.to(data.dtype), last.to(data.dtype)
 
     def _initial(self, hx: Tensor | None, batch: tuple[int, ...], data: Tensor) -> Tensor:
         shape = self.num_layers * (1 + self.bidirectional), *batch, self.hidden_size

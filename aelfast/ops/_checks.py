@@ -1,7 +1,9 @@
 """Argument checks and autocast. A back end gets raw pointers, so everything is settled here first."""
 
 import math
+from contextlib import AbstractContextManager, nullcontext
 from numbers import Real
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,13 +16,17 @@ class ArgumentError(ValueError, RuntimeError):
 
 
 def _autocasting(tensor: Tensor) -> bool:
-    device = "cpu" if tensor.is_cpu else tensor.device.type
+    device = "cpu" if tensor.is_cpu else "cuda" if tensor.is_cuda else tensor.device.type
     return device != "meta" and torch.is_autocast_enabled(device) and tensor.dtype in _FLOATS[:3]
 
 
 def autocast(tensor: Tensor) -> Tensor:
     """`tensor` in the dtype in which a matmul would now run."""
     return tensor.to(torch.get_autocast_dtype(tensor.device.type)) if _autocasting(tensor) else tensor
+
+
+def without_autocast(tensor: Tensor) -> AbstractContextManager[Any]:
+    return torch.autocast(tensor.device.type, enabled=False) if _autocasting(tensor) else nullcontext()
 
 
 def leading(name: str, tensor: Tensor) -> Tensor:
@@ -37,8 +43,9 @@ def expect(name: str, tensor: Tensor, shape: tuple[int | None, ...], lead_name: 
     """Check a tensor's shape, in which None is any size, and that it is on the device of `lead`."""
     if not isinstance(tensor, Tensor):
         raise ArgumentError(f"{name} must be a tensor, not {type(tensor).__name__}")
-    fits = tensor.dim() == len(shape)
-    for have, want in zip(tensor.shape, shape):  # noqa: B905
+    sizes = tensor.shape
+    fits = len(sizes) == len(shape)
+    for have, want in zip(sizes, shape):  # noqa: B905
         fits = fits and (want is None or have == want)
     if not fits:
         wanted = ", ".join("any" if size is None else str(size) for size in shape)
@@ -64,7 +71,8 @@ def operand(
     A float32 `table` is left as it is under autocast: the kernels round it as they read, which saves a copy.
     """
     expect(name, tensor, shape, lead_name, lead)
-    if table and tensor.dtype == torch.float32 and _autocasting(lead):
+    # Autocast has already given `lead` its dtype.
+    if tensor.dtype == lead.dtype or (table and tensor.dtype == torch.float32 and _autocasting(lead)):
         return tensor
     tensor = autocast(tensor)
     if tensor.dtype != lead.dtype:
@@ -110,4 +118,4 @@ def inverse(temperature: float) -> float:
         )
     if not 0 < temperature < math.inf:
         raise ArgumentError(f"temperature must be positive and finite, not {temperature}")
-    return 1.0 / temperature
+    return 1.0 / float(temperature)

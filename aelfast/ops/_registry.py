@@ -1,6 +1,7 @@
 """Registration with torch.library, and what the ops' autograd formulas share."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -33,23 +34,25 @@ class Op:
 
     torch.library.custom_op would register it too, but imports the whole compiler on an op's first call. Plain
     calls skip the dispatcher, which would take longer than a small kernel does.
+
+    A tuple from `kernel` may hold None for a gradient that nobody asked for: see `asked`.
     """
 
     def __init__(self, kernel: Callable[..., Any], fake: Callable[..., Any]) -> None:
         name = kernel.__name__.lstrip("_")
         schema = torch.library.infer_schema(kernel, mutates_args=())
         _LIBRARY.define(name + schema, tags=torch.Tag.pt2_compliant_tag)
-        _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
-        _LIBRARY.impl(name, fake, "Meta")
+        _LIBRARY.impl(name, partial(_filled, kernel), "CompositeExplicitAutograd")
+        torch.library.register_fake(f"aelfast::{name}", partial(_filled, fake), lib=_LIBRARY)
         self.kernel = kernel
         self.registered = self.recorded = getattr(torch.ops.aelfast, name).default
 
     def __call__(self, *args: Any) -> Any:
         if not is_plain(*args):
             return self.registered(*args)
-        if not (torch.is_grad_enabled() and any(getattr(arg, "requires_grad", False) for arg in args)):
-            return self.kernel(*args)
-        return self.recorded(*args)
+        if torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
+            return self.recorded(*args)
+        return self.kernel(*args)
 
     def differentiate(self, save: Callable[..., None], backward: Callable[..., Any]) -> None:
         torch.library.register_autograd(self.registered, backward, setup_context=save, lib=_LIBRARY)
@@ -62,21 +65,30 @@ class Op:
         def gradients(ctx: Any, *grads: Tensor) -> Any:
             return tuple(None if isinstance(found, list) else found for found in backward(ctx, *grads))
 
-        methods = {"forward": staticmethod(forward), "backward": staticmethod(gradients)}
+        # A list of tensors gets a list of gradients from `backward`, but one None from a Function.
+        takes_list = "Tensor[]" in str(self.registered._schema)
+        methods = {
+            "forward": staticmethod(forward),
+            "backward": staticmethod(gradients if takes_list else backward),
+        }
         function: Any = type(
             self.kernel.__name__.title().replace("_", ""), (torch.autograd.Function,), methods
         )
-        self.recorded = function.apply
+        # Function.apply itself only adds support for transforms, which a plain call is not under.
+        self.recorded = super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
-def filled(gradients: Gradients, like: Tensor) -> Any:
-    """An op cannot return None, so an empty tensor stands in for a gradient that nobody asked for."""
-    return tuple(like.new_empty(0) if gradient is None else gradient for gradient in gradients)
+def _filled(kernel: Callable[..., Any], *args: Any) -> Any:
+    """A registered op cannot return None, so an empty tensor stands in for it."""
+    found = kernel(*args)
+    if isinstance(found, Tensor):
+        return found
+    return tuple(args[0].new_empty(0) if each is None else each for each in found)
 
 
 def asked(gradients: Sequence[Tensor], needs: Sequence[bool]) -> Gradients:
-    """Undo `filled`."""
-    return tuple(gradient if need else None for gradient, need in zip(gradients, needs, strict=True))
+    """An op's `gradients`, with None for those that were not needed."""
+    return tuple([gradients[index] if need else None for index, need in enumerate(needs)])
 
 
 def through_formula(

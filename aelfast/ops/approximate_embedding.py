@@ -9,11 +9,12 @@ from torch import Tensor
 
 from aelfast import kernels
 from aelfast.kernels import reference
-from aelfast.kernels.interface import Soft, Tables, wide
+from aelfast.kernels.interface import Gradients, Soft, Tables, wide
 from aelfast.ops import _checks
-from aelfast.ops._registry import Op, asked, filled, through_formula
+from aelfast.ops._registry import Op, asked, through_formula
 
 _Four = tuple[Tensor, Tensor, Tensor, Tensor]
+_Five = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
 
 
 def approximate_embedding(
@@ -27,8 +28,7 @@ def approximate_embedding(
     if torch.is_grad_enabled() and kernels.keeps_probabilities(rows, tables.weight):
         expected = reference.approximate_embedding(rows, *tables)
     else:
-        # A copy, since the backward pass reads the original and the caller may write to the result.
-        expected = soft_embed(rows, *tables)[0].to(rows.dtype, copy=True)
+        expected = soft_embed(rows, *tables, rows.dtype)[0]
     return _checks.as_given(expected, hidden)
 
 
@@ -48,19 +48,19 @@ def checked_tables(
 
 
 def _soft_embed(
-    hidden: Tensor, weight: Tensor, embedding: Tensor, bias: Tensor | None, scale: float
-) -> _Four:
-    if len(hidden) == 0:
-        return _empty_soft(hidden, weight, embedding)
-    return kernels.sweeps(hidden, embedding.shape[1]).soft_embed(
-        hidden, Tables(weight, embedding, bias, scale)
-    )
+    hidden: Tensor, weight: Tensor, embedding: Tensor, bias: Tensor | None, scale: float, dtype: torch.dtype
+) -> _Five:
+    """The expected embedding in `dtype`, which the caller may write to, and then the fields of `Soft`."""
+    if hidden.shape[0] == 0:
+        return _empty_soft(hidden, weight, embedding, bias, scale, dtype)
+    soft = kernels.sweeps(hidden).soft_embed(hidden, Tables(weight, embedding, bias, scale))
+    return soft.expected.to(dtype=dtype, copy=True), *soft
 
 
-def _empty_soft(hidden: Tensor, weight: Tensor, embedding: Tensor, *_: Any) -> _Four:
+def _empty_soft(hidden: Tensor, weight: Tensor, embedding: Tensor, *args: Any) -> _Five:
     expected = hidden.new_empty(hidden.shape[0], embedding.shape[1], dtype=wide(hidden.dtype))
-    top = hidden.new_empty(hidden.shape[0], dtype=torch.int64)
-    return expected, torch.empty_like(expected), top, expected.new_empty(hidden.shape[0])
+    top, lse = hidden.new_empty(hidden.shape[0], dtype=torch.int64), expected.new_empty(hidden.shape[0])
+    return torch.empty_like(expected, dtype=args[-1]), expected, torch.empty_like(expected), top, lse
 
 
 def _soft_embed_backward(
@@ -74,31 +74,35 @@ def _soft_embed_backward(
     needs: Sequence[bool],
 ) -> _Four:
     tables = Tables(weight, embedding, bias, scale)
-    if len(hidden) == 0:
-        return tuple(part.zero_() for part in _empty_gradients(hidden, *tables, soft, grad, needs))  # type: ignore[return-value]
-    back_end = kernels.sweeps(hidden, embedding.shape[1])
-    return filled(back_end.soft_embed_backward(hidden, tables, Soft(*soft), grad, needs), hidden)
+    if hidden.shape[0] == 0:
+        empty = _empty_gradients(hidden, *tables, soft, grad, needs)
+        return tuple(part if part is None else part.zero_() for part in empty)  # type: ignore[return-value]
+    return kernels.sweeps(hidden).soft_embed_backward(hidden, tables, Soft(*soft), grad, needs)  # type: ignore[return-value]
 
 
-def _empty_gradients(*args: Any) -> _Four:
-    pairs = zip(args[:4], args[-1], strict=True)
-    return filled(tuple(like.new_empty(like.shape) if need else None for like, need in pairs), args[0])
+def _empty_gradients(*args: Any) -> Gradients:
+    return tuple(
+        like.new_empty(like.shape) if need else None for like, need in zip(args[:4], args[-1], strict=True)
+    )
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: _Four) -> None:
-    ctx.save_for_backward(*inputs[:4], *output)
-    ctx.mark_non_differentiable(*output[1:])
+def _save(ctx: Any, inputs: tuple[Any, ...], output: _Five) -> None:
+    soft = output[1:]
+    ctx.save_for_backward(*inputs[:4], *soft)
+    ctx.mark_non_differentiable(*soft)
+    ctx.set_materialize_grads(False)
     ctx.scale = inputs[4]
 
 
-def _backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+def _backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+    if grad is None:
+        return (None,) * 6
     saved, needs = ctx.saved_tensors, ctx.needs_input_grad[:4]
-    inputs, soft, grad = saved[:4], saved[4:], grad.to(saved[0].dtype)
+    inputs, soft, grad = saved[:4], saved[4:], grad.to(dtype=saved[0].dtype)
     if torch.is_grad_enabled():
-        return *through_formula(
-            partial(reference.approximate_embedding, scale=ctx.scale), inputs, needs, grad
-        ), None
-    return *asked(soft_embed_backward(*inputs, ctx.scale, soft, grad, needs), needs), None
+        formula = partial(reference.approximate_embedding, scale=ctx.scale)
+        return *through_formula(formula, inputs, needs, grad), None, None
+    return *asked(soft_embed_backward(*inputs, ctx.scale, soft, grad, needs), needs), None, None
 
 
 soft_embed = Op(_soft_embed, _empty_soft)

@@ -12,7 +12,7 @@ from aelfast import kernels
 from aelfast.kernels import reference
 from aelfast.kernels.interface import FEW_ROWS, Gradients, wide
 from aelfast.ops import _checks
-from aelfast.ops._registry import Op, asked, filled, is_plain, through_formula
+from aelfast.ops._registry import Op, asked, is_plain, through_formula
 
 
 def linear_cross_entropy(
@@ -118,7 +118,7 @@ def _cross_entropy(
             mean_logit += bias.mean(dtype=lse.dtype)
         losses = torch.where(target >= 0, (1 - smoothing) * losses + smoothing * (lse - mean_logit), 0.0)
     losses = losses * row_weight
-    d_hidden, d_weight, d_bias = filled(gradients, losses)
+    d_hidden, d_weight, d_bias = (losses.new_empty(0) if each is None else each for each in gradients)
     return losses.sum() if summed else losses, d_hidden, d_weight, d_bias
 
 

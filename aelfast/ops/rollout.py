@@ -10,7 +10,7 @@ from torch import Tensor
 from aelfast import kernels
 from aelfast.kernels import reference
 from aelfast.kernels.interface import Cell, Gradients, Tables, Trace, TraceGradients, wide
-from aelfast.ops._registry import Op, asked, through_formula
+from aelfast.ops._registry import Op, asked, is_plain, through_formula
 from aelfast.ops.approximate_embedding import soft_embed, soft_embed_backward
 from aelfast.ops.linear import linear
 
@@ -42,16 +42,32 @@ def rollout(
 
     # As in the kernels, the state stays wide from step to step.
     dtype, loop = state.dtype, wide(state.dtype)
+    if state.is_cuda:  # cuBLAS cannot round a table as it reads, so every step would make a copy.
+        weight, embedding = (table if table.requires_grad else table.to(dtype) for table in tables[:2])
+        tables = tables._replace(weight=weight, embedding=embedding)
 
     def embed(hidden: Tensor, _: int) -> tuple[Tensor, Tensor]:
-        soft, _offset, top, _lse = soft_embed(hidden.to(dtype), *tables)
+        soft, _expected, _offset, top, _lse = soft_embed(hidden.to(dtype), *tables, loop)
         return reference.straight_through(soft, tables.embedding, top) if hard else soft, top
 
     first_input, state, *parameters = (tensor.to(loop) for tensor in (first_input, state, *cell))
-    outputs, top, lengths = reference.rollout(
-        first_input, state, partial(reference.gru_cell, Cell(*parameters)), embed, noise, lengths, end_id
-    )
+    step = partial(reference.gru_cell, Cell(*parameters))
+    outputs, top, lengths = plain_rollout(first_input, state, step, embed, noise, lengths, end_id)
     return outputs.to(dtype), top, lengths
+
+
+def plain_rollout(
+    first_input: Tensor, state: Tensor, cell: Any, embed: Any, noise: Tensor, lengths: Tensor, end_id: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`reference.rollout`, which stops once every row has ended, unless a tracer or a graph records it.
+
+    Looking makes the host wait for a GPU. So there it is done seldom, and only for an end word.
+    """
+    look_every = int(is_plain(lengths))
+    if look_every and not lengths.is_cpu:
+        capturing = lengths.is_cuda and torch.cuda.is_current_stream_capturing()
+        look_every = 0 if capturing or end_id < 0 else 4
+    return reference.rollout(first_input, state, cell, embed, noise, lengths, end_id, look_every)
 
 
 def _fused_rollout(

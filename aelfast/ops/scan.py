@@ -9,7 +9,7 @@ from torch import Tensor
 from aelfast import kernels
 from aelfast.kernels import reference
 from aelfast.kernels.interface import Attention, Scan, ScanGradients
-from aelfast.ops._checks import ArgumentError
+from aelfast.ops import _checks
 from aelfast.ops._registry import Op, through_formula
 from aelfast.ops.linear import linear
 
@@ -35,7 +35,8 @@ def scan(
         bias = weight.new_zeros(weight.shape[0])
     if batch == 0 or not kernels.takes_scan(state.device, state.dtype, width, weight.shape[0] - 3 * width):
         steps = sizes.tolist() if isinstance(sizes, Tensor) else [batch] * sizes
-        return reference.scan(projected, steps, state, weight, bias, reverse, attention)
+        with _checks.without_autocast(state):  # On a GPU it would widen the softmax.
+            return reference.scan(projected, steps, state, weight, bias, reverse, attention)
     if not isinstance(sizes, Tensor):
         sizes = torch.full((sizes,), batch, device="cpu")
     keys, values, score, lengths, order = attention or (None,) * 5
@@ -65,7 +66,7 @@ def _fused_scan(
     steps = sizes.tolist()
     falling = steps == sorted(steps, reverse=True) and steps[0] == len(state) and steps[-1] > 0
     if not falling or sum(steps) != len(projected) or sizes.dtype != torch.int64:
-        raise ArgumentError(
+        raise _checks.ArgumentError(
             f"batch_sizes does not describe {len(state)} sequences of {len(projected)} steps in all"
         )
     attention = _attention((keys, values, score, lengths, order))
@@ -100,10 +101,10 @@ def _empty_gradients(saved: Any, upstream: Any, weight: Tensor, attention: Any, 
 def _values_gradient(weights: Tensor, d_projected: Tensor, sizes: Tensor, order: Tensor) -> Tensor:
     """Each sequence's attention weights (T, S) against its gates' gradient (T, 3H), by the memory's rows."""
     steps, batch = sizes.shape[0], order.shape[0]
-    if weights.shape[0] == steps * batch:  # No padding was dropped, as always on a GPU.
+    if weights.shape[0] == steps * batch:  # No padding was dropped, as in AttentionGRU on a GPU.
         weights, d_projected = (part.unflatten(0, (steps, batch)) for part in (weights, d_projected))
         return (weights.permute(1, 2, 0).to(d_projected.dtype) @ d_projected.transpose(0, 1))[order.argsort()]
-    sequence = order.argsort()[:, None]
+    sequence, sizes = order.argsort()[:, None], sizes.to(order.device, non_blocking=True)
     running = sequence < sizes
     rows = (sizes.cumsum(0) - sizes + sequence) * running
     padded = torch.where(running[..., None], weights[rows], 0.0).to(d_projected.dtype)

@@ -15,10 +15,13 @@ WHEELS = [f"nvidia-{part}==13.0.*" for part in ("cuda-nvcc", "cuda-crt", "cuda-r
 FLAGS = [
     "-std=c++17",
     "-O3",
+    "--threads=4",
     "-gencode=arch=compute_80,code=sm_80",  # sm_86 and sm_89 run this too.
     "-gencode=arch=compute_90,code=[sm_90,compute_90]",  # Later cards compile the PTX.
     "-Xcompiler=-fPIC,-fvisibility=hidden",
 ]
+BLACKWELL = (12, 8)  # Without this code, those cards need a driver as new as nvcc.
+BLACKWELL_FLAGS = [f"-gencode=arch=compute_{arch},code=sm_{arch}" for arch in (100, 120)]
 
 
 def find_nvcc() -> str | None:
@@ -34,11 +37,12 @@ def build(nvcc: str, output: Path, includes: list[str], build_dir: Path) -> None
     """Compile and link `output`. `includes` are the folders of Python's and pybind11's headers."""
     build_dir.mkdir(parents=True, exist_ok=True)
     output.parent.mkdir(parents=True, exist_ok=True)
+    flags = FLAGS + (BLACKWELL_FLAGS if _release(nvcc) >= BLACKWELL else [])
 
     def compile_one(source: Path) -> Path:
         target = build_dir / f"cuda_{source.stem}.o"
         subprocess.run(
-            [nvcc, *FLAGS, *(f"-I{path}" for path in includes), "-c", source, "-o", target], check=True
+            [nvcc, *flags, *(f"-I{path}" for path in includes), "-c", source, "-o", target], check=True
         )
         return target
 
@@ -48,7 +52,7 @@ def build(nvcc: str, output: Path, includes: list[str], build_dir: Path) -> None
     # keeps it apart from torch's own, whatever that one's version.
     libraries = Path(nvcc).resolve().parents[1] / "lib"
     link = ["-shared", "-cudart=static", f"-L{libraries}", "-Xlinker=--exclude-libs,ALL"]
-    subprocess.run([nvcc, *FLAGS, *link, *objects, "-o", output], check=True)
+    subprocess.run([nvcc, *flags, *link, *objects, "-o", output], check=True)
 
 
 def _release(nvcc: str) -> tuple[int, ...]:

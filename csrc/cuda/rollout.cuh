@@ -19,22 +19,29 @@ struct Sweep {
   float* expected;
   int64_t* top;
   float* lse;
-  T* grad_outputs;
-  const void *pack_bytes, *pack_notes, *pack_marks;  // Null for plain tables. The last of Triton's slots.
+  T* grad_outputs;  // The last of Triton's slots.
   int64_t weight_stride, embedding_stride;
   int steps, hidden, width;
-  int blocks, block_rows, record_size;
+  int blocks, block_rows, tiles, record_size;
 
   explicit Sweep(const Arguments& a)
       : batch(a.size("batch")), words(a.size("words")), scale_bits(a["scale_bits"]), weight(a.address("weight")),
         embedding(a.address("embedding")), biases(a.address("biases")), running(a.address("running")),
         records(a.address("records")), noisy(a.address("noisy")), expected(a.address("expected")),
         top(a.address("top")), lse(a.address("lse")), grad_outputs(a.address("grad_outputs")),
-        pack_bytes(a.address("pack_bytes")), pack_notes(a.address("pack_notes")), pack_marks(a.address("pack_marks")),
         weight_stride(a["weight_stride"]), embedding_stride(a["embedding_stride"]), steps(a.size("steps")),
         hidden(a.size("hidden")), width(a.size("width")), blocks(a.size("sweep_blocks")),
-        block_rows(a.size("sweep_rows")), record_size(a.size("record_size")) {}
+        block_rows(a.size("sweep_rows")), tiles(a.size("sweep_tiles")), record_size(a.size("record_size")) {}
 };
+
+// As `with_element`. In float32 a sweep does not stay on chip.
+template <class Function>
+void with_narrow_element(const Arguments& arguments, Function function) {
+  with_element(arguments, [&](auto element) {
+    if constexpr (sizeof element == 2) function(element);
+    else throw std::invalid_argument("a rollout takes 16-bit elements");
+  });
+}
 
 inline Node sweep_node(const Arguments& a) {
   return {a.address("sweep"), a.size("sweep_blocks"), 1, a.size("sweep_threads"), a.size("sweep_shared"), 0};
@@ -119,32 +126,55 @@ constexpr int kMergeColumns = 4 * kLanes;
 constexpr int kMergeBytes = kMergeWarps * kMergeColumns * sizeof(float);
 constexpr int kStatistics = 8;  // The floats that end a record.
 
-// This block's row's records, laid out as `share` in aelfast/kernels/gpu/tiles.py has it.
+// This block's row's records, laid out as `share` in aelfast/kernels/gpu/tiles.py has it. A merge waits on
+// memory, so it asks for the first kAhead splits all at once, which is all of them on today's cards.
 struct Records {
+  static constexpr int kAhead = 160;
   const float* first;
-  int64_t stride;
-  int splits, columns;
+  int stride, splits, columns;
+  float4 sums_ahead[kAhead / kMergeWarps], statistics_ahead[kAhead / kLanes];
 
   template <class T>
   AELFAST_DEVICE Records(const Sweep<T>& sweep, int count)
-      : first(sweep.records + int64_t{blockIdx.x} * sweep.record_size), stride(int64_t{count} * sweep.record_size),
-        splits(sweep.blocks / ceil_div(count, sweep.block_rows)), columns(sweep.record_size - kStatistics) {}
+      : first(sweep.records + int64_t{blockIdx.x} * sweep.record_size), stride(count * sweep.record_size),
+        splits(least(sweep.blocks / ceil_div(count, sweep.block_rows), sweep.tiles)),
+        columns(sweep.record_size - kStatistics) {
+#pragma unroll
+    for (int i = 0; i < kAhead / kLanes; ++i) statistics_ahead[i] = load(lane() + i * kLanes, columns);
+#pragma unroll
+    for (int i = 0; i < kAhead / kMergeWarps; ++i) sums_ahead[i] = load(warp() + i * kMergeWarps, column());
+  }
 
-  AELFAST_DEVICE float statistic(int split, int index) const { return first[split * stride + columns + index]; }
+  // Past the last split or column it repeats the last, so that no load waits on a branch.
+  AELFAST_DEVICE float4 load(int split, int column) const {
+    return *reinterpret_cast<const float4*>(first + least(split, splits - 1) * stride + column);
+  }
+  AELFAST_DEVICE int column() const { return least(blockIdx.y * kMergeColumns + 4 * lane(), columns - 4); }
 
-  // Gives each of the first kMergeColumns threads its column's sum over the splits, times factor(split).
+  // Calls visit(statistics) on this lane's share of the splits.
+  template <class Visit>
+  AELFAST_DEVICE void each(Visit visit) const {
+#pragma unroll
+    for (int i = 0; i < kAhead / kLanes; ++i) {
+      if (lane() + i * kLanes < splits) visit(statistics_ahead[i]);
+    }
+#pragma unroll 1
+    for (int split = kAhead + lane(); split < splits; split += kLanes) visit(load(split, columns));
+  }
+
+  // Gives each of the first kMergeColumns threads its column's sum over the splits, each times
+  // factor(its first statistic).
   template <class Factor>
   AELFAST_DEVICE float sum(Factor factor) const {
-    const int column = blockIdx.y * kMergeColumns + 4 * lane();
     float4 sums{};
-    if (column < columns) {
-#pragma unroll 8
-      for (int split = warp(); split < splits; split += kMergeWarps) {
-        const float4 part = *reinterpret_cast<const float4*>(first + split * stride + column);
-        const float f = factor(split);
-        sums.x += f * part.x, sums.y += f * part.y, sums.z += f * part.z, sums.w += f * part.w;
-      }
-    }
+    const auto add = [&](int split, const float4& part) {
+      const float f = factor(load(split, columns).x);  // `each` has brought it into L1.
+      if (split < splits) sums.x += f * part.x, sums.y += f * part.y, sums.z += f * part.z, sums.w += f * part.w;
+    };
+#pragma unroll
+    for (int i = 0; i < kAhead / kMergeWarps; ++i) add(warp() + i * kMergeWarps, sums_ahead[i]);
+#pragma unroll 4
+    for (int split = kAhead + warp(); split < splits; split += kMergeWarps) add(split, load(split, column()));
     reinterpret_cast<float4*>(shared_memory())[threadIdx.x] = sums;
     __syncthreads();
     const float* parts = reinterpret_cast<const float*>(shared_memory()) + threadIdx.x % kMergeColumns;

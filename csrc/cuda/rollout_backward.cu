@@ -60,12 +60,13 @@ __global__ void __launch_bounds__(kProductThreads, 2)
 
 // Sums a row's records into its state's gradient, and takes that back through the gates.
 template <class T>
-__global__ void __launch_bounds__(kMergeThreads)
+__global__ void __launch_bounds__(kMergeThreads, 2)
     merge_backward_kernel(const Backward<T>* __restrict__ arguments, int step) {
   const Backward<T> p = *arguments;
   const Sweep<T>& sweep = p.sweep;
   const int count = sweep.running[0];
   if (static_cast<int>(blockIdx.x) >= count) return;
+  const Records records(sweep, count);
   const int H = sweep.hidden, unit = blockIdx.y * kMergeColumns + threadIdx.x;
   const int64_t sequence = sweep.running[1 + blockIdx.x], row = step * sweep.batch + sequence;
   const bool writes = threadIdx.x < kMergeColumns && unit < H;
@@ -78,11 +79,9 @@ __global__ void __launch_bounds__(kMergeThreads)
   }
 
   // The sweep leaves the top word out. Its logit's gradient is minus the sum of the others'.
-  const Records records(sweep, count);
   float others = 0.0f;
-#pragma unroll 5
-  for (int split = lane(); split < records.splits; split += kLanes) others += records.statistic(split, 0);
-  const float sum = records.sum([](int) { return 1.0f; });
+  records.each([&](float4 own) { others += own.x; });
+  const float sum = records.sum([](float) { return 1.0f; });
   others = warp_sum(others);
   if (!writes) return;
 
@@ -131,7 +130,7 @@ void run(const Arguments& a) {
 }  // namespace
 
 void rollout_backward(const Arguments& arguments) {
-  with_element(arguments, [&](auto element) { run<decltype(element)>(arguments); });
+  with_narrow_element(arguments, [&](auto element) { run<decltype(element)>(arguments); });
 }
 
 }  // namespace aelfast

@@ -20,7 +20,7 @@ struct Forward {
 // The GRU cell. Warp w multiplies gate w % 3, of the input if w % 6 < 3 and else of the state, over half
 // of the columns. One more block lists the running rows for the sweep.
 template <class T>
-__global__ void __launch_bounds__(kProductThreads) cell_kernel(const Forward<T>* __restrict__ arguments, int step) {
+__global__ void __launch_bounds__(kProductThreads, 2) cell_kernel(const Forward<T>* __restrict__ arguments, int step) {
   const Forward<T> p = *arguments;
   const int B = p.sweep.batch, H = p.sweep.hidden, D = p.sweep.width, tile = blockIdx.y;
   const Shape<T> of_input(H, D), of_state(H, H);
@@ -70,7 +70,7 @@ __global__ void __launch_bounds__(kProductThreads) cell_kernel(const Forward<T>*
 
 // Joins a row's records by log-sum-exp into the next input, and ends the row at its end word.
 template <class T>
-__global__ void __launch_bounds__(kMergeThreads) merge_kernel(const Forward<T>* __restrict__ arguments, int step) {
+__global__ void __launch_bounds__(kMergeThreads, 2) merge_kernel(const Forward<T>* __restrict__ arguments, int step) {
   const Forward<T> p = *arguments;
   const Sweep<T>& sweep = p.sweep;
   const int count = sweep.running[0];
@@ -79,23 +79,20 @@ __global__ void __launch_bounds__(kMergeThreads) merge_kernel(const Forward<T>* 
   const Records records(sweep, count);
 
   float peak = -INFINITY, mass = 0.0f;
-#pragma unroll 5
-  for (int split = lane(); split < records.splits; split += kLanes) peak = fmaxf(peak, records.statistic(split, 0));
+  records.each([&](float4 own) { peak = fmaxf(peak, own.x); });
   peak = warp_max(peak);
   int top = sweep.words - 1;
-#pragma unroll 5
-  for (int split = lane(); split < records.splits; split += kLanes) {
-    const float own = records.statistic(split, 0);
-    mass += records.statistic(split, 1) * exp2f(own - peak);
-    if (own == peak) top = least(top, __float_as_int(records.statistic(split, 2)));
-  }
+  records.each([&](float4 own) {
+    mass += own.y * exp2f(own.x - peak);
+    if (own.x == peak) top = least(top, __float_as_int(own.z));
+  });
   mass = warp_sum(mass);
   top = warp_reduce(top, [](int a, int b) { return least(a, b); });
 
   const int D = sweep.width, column = blockIdx.y * kMergeColumns + threadIdx.x;
   const bool writes = threadIdx.x < kMergeColumns && column < D;
   const T likeliest = writes ? sweep.embedding[top * sweep.embedding_stride + column] : T(0.0f);
-  const float mean = records.sum([&](int split) { return exp2f(records.statistic(split, 0) - peak); }) / mass;
+  const float mean = records.sum([&](float own) { return exp2f(own - peak); }) / mass;
   if (!writes) return;
   const int64_t row = step * sweep.batch + sequence;
   sweep.expected[row * D + column] = mean;
@@ -145,7 +142,7 @@ void run(const Arguments& a) {
 }  // namespace
 
 void rollout_forward(const Arguments& arguments) {
-  with_element(arguments, [&](auto element) { run<decltype(element)>(arguments); });
+  with_narrow_element(arguments, [&](auto element) { run<decltype(element)>(arguments); });
 }
 
 }  // namespace aelfast

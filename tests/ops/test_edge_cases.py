@@ -175,7 +175,7 @@ def test_ids_stay_in_range_when_logits_are_not_finite(device, value):
 
 def test_only_the_gradients_asked_for_are_made(device, monkeypatch):
     inputs = problem(5, 200, 8, 6, device=device)
-    back_end, made = kernels.sweeps(inputs[0], 6), []
+    back_end, made = kernels.sweeps(inputs[0]), []
     for name, find in (("soft_embed_backward", lambda x: x), ("cross_entropy", lambda x: x[2])):
 
         def spy(*args, kernel=getattr(back_end, name), find=find):  # noqa: B008

@@ -2,38 +2,50 @@
 # mypy: allow-untyped-defs
 """Top-k and sampling: a sweep keeps each tile's peak and mass, then a row revisits its winning tiles."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from aelfast.kernels.gpu.matrices import open_rows, open_tile
-from aelfast.kernels.gpu.tiles import LN_2, LOG2_E, LOWEST, logit_tile, share
+from aelfast.kernels.gpu.tiles import LN_2, LOG2_E, LOWEST, logit_tile, share, whole_tiles
 
 SCAN = tl.constexpr(1024)  # Tiles' summaries read at a time.
 NO_KEY = tl.constexpr(-(2**63))
+WARPS = 8
 
 
-@triton.jit(do_not_specialize=["rows", "words"])
+class Summaries(NamedTuple):
+    """A batch of rows that has been swept, with the first tensors and constants of a `pick` kernel."""
+
+    batch: slice
+    operands: tuple[Tensor, Tensor, Tensor, Tensor]
+    constants: tuple[int, int, int]
+
+
+@triton.jit
 def summary_sweep(
     hidden, weight, biases, summaries, rows, words, scale,
-    H: tl.constexpr, W_STRIDE: tl.constexpr, ROWS: tl.constexpr, WORDS: tl.constexpr, RESIDENT: tl.constexpr,
-    STAGES: tl.constexpr,
+    H: tl.constexpr, W_STRIDE: tl.constexpr, ROWS: tl.constexpr, WORDS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """Fill `summaries` (rows, tiles, 2) with each tile's peak logit and its mass relative to that."""
     first_row, _, first_tile, tiles = share(rows, words, ROWS, WORDS)
     ids = (first_row + tl.arange(0, ROWS)).to(tl.int64)
-    dtype: tl.constexpr = hidden.dtype.element_ty
-    states = open_rows(hidden + ids * H, ids < rows, dtype, H, RESIDENT)
+    states = open_rows(hidden + ids * H, ids < rows, hidden.dtype.element_ty, H)
     starts = summaries + ids * tl.cdiv(words, WORDS) * 2
     for step in tl.range(tiles, num_stages=STAGES):
         tile = first_tile + step
-        logits = logit_tile(states, weight, biases, tile, words, scale, dtype, WORDS, H, W_STRIDE, RESIDENT)[
-            2
-        ]
-        peak = tl.maximum(tl.max(logits, 1), LOWEST)
-        mass = tl.sum(tl.exp2(logits - peak[:, None]), 1)
-        tl.store(
-            starts[:, None] + 2 * tile + tl.arange(0, 2)[None, :], tl.join(peak, mass), (ids < rows)[:, None]
-        )
+        logits = logit_tile(states, weight, biases, tile, words, scale, WORDS, H, W_STRIDE)[2]
+        store_summaries(starts + 2 * tile, ids < rows, logits)
+
+
+@triton.jit
+def store_summaries(places, live, logits):
+    """One for each row of `logits`."""
+    peak = tl.maximum(tl.max(logits, 1), LOWEST)
+    mass = tl.sum(tl.exp2(logits - peak[:, None]), 1)
+    tl.store(places[:, None] + tl.arange(0, 2)[None, :], tl.join(peak, mass), live[:, None])
 
 
 @triton.jit
@@ -65,7 +77,7 @@ def join_summaries(summaries, tiles):
 
 @triton.jit
 def revisit(
-    state, weight, biases, tile, words, scale, WORDS: tl.constexpr, H: tl.constexpr, STRIDE: tl.constexpr
+    state, source, biases, tile, words, scale, WORDS: tl.constexpr, H: tl.constexpr, STRIDE: tl.constexpr
 ):
     """A tile's ids, and its logits less their own peak.
 
@@ -73,21 +85,27 @@ def revisit(
     word's log-probability exact even when it is nearly zero.
     """
     ids = tile * WORDS + tl.arange(0, WORDS)
-    weights = open_tile(weight, tile * WORDS, words, state[0].dtype, WORDS, H, STRIDE, True)
-    dots = tl.zeros((WORDS,), tl.float32)
-    for i in tl.static_range(len(state)):
-        dots += tl.sum(weights[i].to(tl.float32) * state[i].to(tl.float32), 1)
+    if H == 0:
+        dots = tl.load(source + ids, ids < words, 0.0)
+    else:
+        weights = open_tile(source, tile * WORDS, words, state[0].dtype, WORDS, H, STRIDE)
+        dots = tl.zeros((WORDS,), tl.float32)
+        for i in tl.static_range(len(state)):
+            dots += tl.sum(weights[i].to(tl.float32) * state[i].to(tl.float32), 1)
     logits = dots * (scale * LOG2_E) + tl.load(biases + ids)
     return ids, logits - tl.maximum(tl.max(logits), LOWEST)
 
 
 @triton.jit
-def open_row(hidden, summaries, words, WORDS: tl.constexpr, H: tl.constexpr):
+def open_row(hidden, source, summaries, words, WORDS: tl.constexpr, H: tl.constexpr):
+    """`source` is the weight or, if H is 0, the products of all the rows with it."""
     row = tl.program_id(0).to(tl.int64)
     tiles = tl.cdiv(words, WORDS)
     only = tl.zeros((1,), tl.int32)
-    state = open_rows(hidden + row * H + only, only == 0, hidden.dtype.element_ty, H, True)
-    return row, state, summaries + row * tiles * 2, tiles
+    state = open_rows(hidden + row * H + only, only == 0, hidden.dtype.element_ty, H)
+    if H == 0:
+        source += row * whole_tiles(words)
+    return row, state, source, summaries + row * tiles * 2, tiles
 
 
 @triton.jit
@@ -113,13 +131,13 @@ def best_below(keys, bound):
     return tl.max(tl.where(keys < bound, keys, NO_KEY))
 
 
-@triton.jit(do_not_specialize=["words", "k"])
+@triton.jit
 def pick_top(
-    hidden, weight, biases, summaries, log_probs, chosen, words, k,
+    hidden, source, biases, summaries, log_probs, chosen, words, k,
     H: tl.constexpr, W_STRIDE: tl.constexpr, WORDS: tl.constexpr, MAX_K: tl.constexpr,
 ):  # fmt: skip
     """The k best words lie in the k tiles with the highest peaks."""
-    row, state, summaries, tiles = open_row(hidden, summaries, words, WORDS, H)
+    row, state, source, summaries, tiles = open_row(hidden, source, summaries, words, WORDS, H)
     peak, mass = join_summaries(summaries, tiles)
     candidates = tl.full((MAX_K, WORDS), NO_KEY, tl.int64)
     bound = tl.full((), 2**63 - 1, tl.int64)
@@ -131,7 +149,7 @@ def pick_top(
             found = tl.where((keys < bound) & (keys > found), keys, found)
         bound = tl.max(found)
         tile_peak, tile = from_key(bound)
-        ids, logits = revisit(state, weight, biases, tile, words, 1.0, WORDS, H, W_STRIDE)
+        ids, logits = revisit(state, source, biases, tile, words, 1.0, WORDS, H, W_STRIDE)
         word_keys = to_keys(logits + (tile_peak - peak), ids, ids < words)
         candidates = tl.where(tl.arange(0, MAX_K)[:, None] == rank, word_keys[None, :], candidates)
 
@@ -158,12 +176,12 @@ def locate(masses, point):
     return entry, tl.sum(tl.where(ids == entry, starts, 0.0))
 
 
-@triton.jit(do_not_specialize=["words"])
+@triton.jit
 def pick_sample(
-    hidden, weight, biases, summaries, uniform, log_probs, chosen, words, scale,
+    hidden, source, biases, summaries, uniform, log_probs, chosen, words, scale,
     H: tl.constexpr, W_STRIDE: tl.constexpr, WORDS: tl.constexpr,
 ):  # fmt: skip
-    row, state, summaries, tiles = open_row(hidden, summaries, words, WORDS, H)
+    row, state, source, summaries, tiles = open_row(hidden, source, summaries, words, WORDS, H)
     peak, mass = join_summaries(summaries, tiles)
     point = tl.load(uniform + row) * mass
     tile = tl.zeros((), tl.int32)
@@ -178,7 +196,7 @@ def pick_sample(
 
     tile_peak = tl.load(summaries + 2 * tile)
     fraction = within / relative_masses(tile_peak, tl.load(summaries + 2 * tile + 1), peak)
-    ids, logits = revisit(state, weight, biases, tile, words, scale, WORDS, H, W_STRIDE)
+    ids, logits = revisit(state, source, biases, tile, words, scale, WORDS, H, W_STRIDE)
     word_masses = tl.where(ids < words, tl.exp2(logits), 0.0).to(tl.float64)
     word = tile * WORDS + tl.maximum(locate(word_masses, fraction * tl.sum(word_masses))[0], 0)
     logit = tl.sum(tl.where(ids == word, logits, 0.0)) + (tile_peak - peak)

@@ -1,172 +1,91 @@
-"""How a sweep is launched: its tile sizes, its number of blocks, and the layout of what it streams."""
+"""Launches compiled Triton kernels directly, and lays tensors out as they expect.
+
+Triton's own launch inspects every argument to find the kernel, which takes longer than a small sweep runs.
+Here a kernel depends only on its constants and its tensors' dtypes: every tensor is aligned to 16 bytes, and
+nothing is assumed about a number.
+"""
 
 import threading
-from functools import cache, lru_cache
-from typing import Any, NamedTuple
+import warnings
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
+from triton.runtime import driver
 
-from aelfast.kernels.gpu.matrices import padded, part_width, streamed_width
-from aelfast.kernels.interface import FEW_ROWS
+from aelfast.kernels.gpu import sass
+from aelfast.kernels.gpu.matrices import streamed_width
 
-PACK_BYTES = 2048  # The shared memory that a packed sweep may need beyond a plain one.
-# If two threads compiled one kernel, Triton would drop the first copy and unload it from under its graphs.
+# Kernels stay here for good: a CUDA graph may hold their code.
+_LOADED: dict[tuple[Any, ...], Any] = {}
 _LOADING = threading.Lock()
 
 
-class Card(NamedTuple):
-    capability: tuple[int, int]
-    processors: int
-    shared_bytes: int  # The most that one block may have.
-
-    @property
-    def hopper(self) -> bool:
-        return self.capability >= (9, 0)
-
-
-@cache
-def card(device: torch.device) -> Card:
-    found = torch.cuda.get_device_properties(device)
-    shared_bytes = found.shared_memory_per_block_optin  # type: ignore[attr-defined]
-    return Card((found.major, found.minor), found.multi_processor_count, shared_bytes)
-
-
-class Tiling(NamedTuple):
-    """A block keeps `held` rows (or words, for a table's gradient) and streams the others in tiles."""
-
-    held: int
-    tile: int
-    warps: int
-    stages: int
-    resident: bool = True  # The form of its blocks: see `matrices`.
-
-    @property
-    def options(self) -> dict[str, int]:
-        # STAGES is the outer loop's. Remote sums are read after they are written, so it must not run ahead.
-        outer = self.stages if self.resident else 1
-        return {
-            "RESIDENT": self.resident,
-            "STAGES": outer,
-            "num_warps": self.warps,
-            "num_stages": self.stages,
-        }
+def launch(
+    kernel: Any,
+    grid: tuple[int, int],
+    tensors: Sequence[Tensor | None],
+    numbers: tuple[float, ...],
+    constants: tuple[Any, ...] = (),
+    warps: int = 4,
+) -> None:
+    """Queue `kernel(*tensors, *numbers, *constants)` on the current stream of the first tensor's device."""
+    active, device = driver.active, tensors[0].get_device()  # type: ignore[union-attr]
+    if device != active.get_current_device():
+        with torch.cuda.device(device):
+            return launch(kernel, grid, tensors, numbers, constants, warps)
+    compiled = load(kernel, device, [t if t is None else t.dtype for t in tensors], numbers, constants, warps)
+    compiled.run(
+        *grid, 1, active.get_current_stream(device), compiled.function, compiled.packed_metadata,
+        None, None, None, *[t if t is None else t.data_ptr() for t in tensors], *numbers, *constants,
+    )  # fmt: skip
+    return None
 
 
-class Load(NamedTuple):
-    """What a block carries."""
-
-    dtype: torch.dtype
-    held: tuple[int, ...]  # The widths of the matrices that it keeps.
-    streamed: tuple[tuple[int, torch.dtype], ...]  # The widths and stored dtypes of those that it streams.
-    summed: int  # The width of its running sums.
-
-
-# In order of preference. Triton keeps `stages` - 2 tiles in flight while it multiplies.
-_RESIDENT_TILINGS = [
-    Tiling(128, 64, 8, 3),
-    Tiling(128, 32, 8, 4),
-    Tiling(128, 32, 8, 3),
-    Tiling(64, 64, 4, 4),
-    Tiling(64, 32, 4, 4),
-    Tiling(64, 32, 4, 3),
-    Tiling(64, 16, 4, 4),
-    Tiling(64, 16, 4, 3),
-]
+def load(
+    kernel: Any,
+    device: int,
+    dtypes: Sequence[torch.dtype | None],
+    numbers: tuple[float, ...],
+    constants: tuple[Any, ...],
+    warps: int,
+) -> Any:
+    """Triton's CompiledKernel, ready to run on `device`. Of `numbers`, only the types matter."""
+    key = kernel.fn, device, warps, constants, *dtypes
+    compiled = _LOADED.get(key)
+    if compiled is None:
+        with _LOADING, torch.cuda.device(device):
+            compiled = _compile(kernel, [*dtypes, *map(_ordinary, numbers), *constants], warps)
+            compiled._init_handles()
+            _LOADED[key] = compiled
+    return compiled
 
 
-def shared_bytes(tiling: Tiling, load: Load, hopper: bool) -> int:
-    """An upper bound on what Triton allocates, which it only checks at a launch."""
-    if not tiling.resident:
-        return (tiling.held + tiling.tile) * 128 * (tiling.stages + 2)
-    held = tiling.held * sum(2 * padded(width) for width in load.held)
-    # A buffer that Hopper's tensor cores are reading cannot be refilled yet; one to be rounded is copied.
-    buffers = tiling.stages if hopper else tiling.stages - 1
-    streamed = sum(
-        padded(width) * (2 * buffers if dtype == load.dtype else dtype.itemsize * (tiling.stages - 1) + 2)
-        for width, dtype in load.streamed
+def _ordinary(number: float) -> float:
+    """A number of the same kind. Triton would specialise a kernel on a 1, or on a multiple of 16."""
+    return 3 if isinstance(number, int) else 3.0
+
+
+def _compile(kernel: Any, arguments: Sequence[Any], warps: int) -> Any:
+    # Without a limit, ptxas picks a lower one of its own, and spills to keep it.
+    compile_with = partial(
+        kernel.warmup, *arguments, grid=(1,), num_warps=warps, maxnreg=min(255, 2048 // warps)
     )
-    vectors = 16 * (tiling.stages - 1)
-    factors = 0 if hopper else 2 * tiling.held  # Between the two products, when their warps lie differently.
-    results = 4 * tiling.held * part_width(load.summed, 0)  # On their way out, in the buffers' place.
-    return max(held + tiling.tile * (streamed + vectors + factors), results) + 512  # For reductions.
-
-
-def fits(tiling: Tiling, load: Load, gpu: Card) -> bool:
-    """Whether a resident block fits shared memory, and 255 registers a thread."""
-    tile_bytes = tiling.tile * sum(padded(width) * dtype.itemsize for width, dtype in load.streamed)
-    return (
-        shared_bytes(tiling, load, gpu.hopper) <= gpu.shared_bytes
-        and tile_bytes <= 256 * 32 * tiling.warps  # Every copy in flight has its address in registers.
-        and padded(load.summed) + 2 * tiling.tile * len(load.held) <= 384
-        and padded(load.summed) <= 304
+    compiled = compile_with()
+    if "wgmma" not in compiled.asm["ptx"] or not sass.faults(sass.disassemble(compiled.asm["cubin"])):
+        return compiled
+    warnings.warn(
+        f"Triton's assembler makes wrong code of aelfast's {compiled.name} at these widths, so it runs "
+        "unoptimised. A newer Triton may be faster.",
+        stacklevel=2,
     )
-
-
-@cache
-def choose_tiling(load: Load, gpu: Card, few: bool) -> Tiling:
-    single = load.dtype == torch.float32  # Tensor cores take it in two halves, which no resident block fits.
-    unknown = gpu.capability[0] in (10, 11)  # `shared_bytes` does not hold for cards with tensor memory.
-    for tiling in () if single or unknown else _RESIDENT_TILINGS:
-        if (tiling.held <= FEW_ROWS or not few) and fits(tiling, load, gpu):
-            return tiling
-    held = 64 if few or single else 128
-    tile = 32 if len(load.held) > 1 or (single and not gpu.hopper) else 64
-    return Tiling(held, tile, held // 16, 3, resident=False)
-
-
-@lru_cache(maxsize=1024)
-def count_splits(held_blocks: int, tiles: int, processors: int) -> int:
-    """How many ways to split the streamed side so that the last wave of blocks leaves few processors idle."""
-    start_cost = 6  # A block's prologue and its records, in tiles.
-
-    def cost(splits: int) -> int:
-        return -(-held_blocks * splits // processors) * (-(-tiles // splits) + start_cost)
-
-    return min(range(1, min(tiles, max(1, 4 * processors // held_blocks)) + 1), key=cost)
-
-
-class Plan(NamedTuple):
-    tiling: Tiling
-    splits: int
-    blocks: int
-    takes_pack: bool = False
-
-
-def plan(load: Load, device: torch.device, held: int, streamed: int) -> Plan:
-    gpu = card(device)
-    tiling = choose_tiling(load, gpu, held <= FEW_ROWS)
-    # Before Hopper both operands pass through registers, and a second loop would spill hundreds of bytes.
-    room = (
-        gpu.hopper and tiling.resident and shared_bytes(tiling, load, True) + PACK_BYTES <= gpu.shared_bytes
-    )
-    return spread(tiling, device, held, streamed)._replace(takes_pack=room)
-
-
-def spread(tiling: Tiling, device: torch.device, held: int, streamed: int) -> Plan:
-    held_blocks = -(-held // tiling.held)
-    # A resident block hides latency with its stages. Two small remote ones hide each other's.
-    at_once = card(device).processors * (1 if tiling.resident else 8 // tiling.warps)
-    splits = count_splits(held_blocks, -(-streamed // tiling.tile), at_once)
-    return Plan(tiling, splits, splits * held_blocks)
-
-
-class Loaded(NamedTuple):
-    function: int  # A CUfunction, which lives as long as Triton's cache.
-    threads: int
-    shared_bytes: int
-
-
-def load_kernel(kernel: Any, *args: Any, **options: Any) -> Loaded:
-    """Compile `kernel` for these arguments and load it on the current device, for C++ to launch."""
-    with _LOADING:
-        compiled = kernel.warmup(*args, grid=(1,), **options)
-        compiled._init_handles()
-    return Loaded(compiled.function, 32 * compiled.metadata.num_warps, compiled.metadata.shared)
+    return compile_with(ptx_options="--opt-level 0")
 
 
 def dense(tensor: Tensor) -> Tensor:
-    """Contiguous and aligned to 16 bytes. Triton would compile a slower kernel for anything else."""
+    """Contiguous and aligned to 16 bytes."""
     tensor = tensor.contiguous()
     return tensor.clone() if tensor.data_ptr() % 16 else tensor
 
@@ -180,3 +99,7 @@ def streamable(matrix: Tensor, dtype: torch.dtype) -> Tensor:
         return matrix
     allocate = matrix.new_empty if streamed_width(width) == width else matrix.new_zeros
     return allocate((count, -(-width // 8) * 8), dtype=dtype)[:, :width].copy_(matrix)
+
+
+def floats(like: Tensor, *shape: int) -> Tensor:
+    return like.new_empty(*shape, dtype=torch.float32)

@@ -2,20 +2,13 @@
 # mypy: allow-untyped-defs, disable-error-code="assignment, annotation-unchecked"
 """Blocks of matrices as the sweeps see them, and the two products that they need.
 
-A block takes one of two forms. *Resident*, it is on chip, as a tuple of up to three parts side by side,
-since Triton's sizes are powers of two: 200 columns are 128 + 64 + 16. Blocks too large for that, as in
-float32, are *remote*: (rows' pointers, rows' mask, width, a zero of the compute dtype). Products then loop
-over the columns, and running sums stay in L2.
+A block is on chip as a tuple of parts side by side, since Triton's sizes are powers of two: 200 columns
+are 64 + 64 + 64 + 16.
 """
 
 import triton
 import triton.language as tl
-
-
-@triton.constexpr_function
-def line(dtype):
-    """The columns of a remote block that are read at a time: a cache line."""
-    return 1024 // dtype.primitive_bitwidth
+from triton.language.target_info import cuda_capability_geq
 
 
 @triton.constexpr_function
@@ -28,19 +21,28 @@ def padded(width):
 
 
 @triton.constexpr_function
+def parts(width):
+    """The parts' widths. With narrow ones a thread copies from few rows, so it keeps few addresses."""
+    total = padded(width)
+    # With tensor memory, each part costs a pipeline stage.
+    narrow = 0 if cuda_capability_geq(10) and not cuda_capability_geq(12) else total // 64
+    rest = total - 64 * narrow
+    return [64] * narrow + [1 << bit for bit in reversed(range(rest.bit_length())) if rest >> bit & 1]
+
+
+@triton.constexpr_function
 def part_count(width):
-    return padded(width).bit_count()
+    return len(parts(width))
 
 
 @triton.constexpr_function
 def part_start(width, index):
-    total = padded(width)
-    return sum([1 << bit for bit in reversed(range(total.bit_length())) if total >> bit & 1][:index])
+    return sum(parts(width)[:index])
 
 
 @triton.constexpr_function
 def part_width(width, index):
-    return part_start(width, index + 1) - part_start(width, index)
+    return parts(width)[index]
 
 
 @triton.constexpr_function
@@ -50,128 +52,63 @@ def streamed_width(width):
 
 
 @triton.jit
-def cells(starts, live, columns, width):
-    """Pointers to some columns of the rows at `starts`, and their mask."""
-    return starts[:, None] + columns[None, :], live[:, None] & (columns < width)[None, :]
+def cells(starts, live, WIDTH: tl.constexpr, PART: tl.constexpr):
+    """Pointers to one part of the rows at `starts`, and their mask."""
+    columns = part_start(WIDTH, PART) + tl.arange(0, part_width(WIDTH, PART))
+    return starts[:, None] + columns[None, :], live[:, None] & (columns < WIDTH)[None, :]
 
 
 @triton.jit
-def open_rows(starts, live, dtype, WIDTH: tl.constexpr, RESIDENT: tl.constexpr):
+def open_rows(starts, live, dtype, WIDTH: tl.constexpr):
     """The block whose rows begin at `starts`, as `dtype`, with zeros in its padding and where not `live`."""
-    if RESIDENT:
-        block = ()
-        for i in tl.static_range(part_count(WIDTH)):
-            pointers, mask = cells(
-                starts, live, part_start(WIDTH, i) + tl.arange(0, part_width(WIDTH, i)), WIDTH
-            )
-            block += (tl.load(pointers, mask, 0.0).to(dtype),)
-    else:
-        block = (starts, live, tl.full((), WIDTH, tl.int32), tl.zeros((), dtype))
+    block = ()
+    for i in tl.static_range(part_count(WIDTH)):
+        pointers, mask = cells(starts, live, WIDTH, i)
+        block += (tl.load(pointers, mask, 0.0).to(dtype),)
     return block
 
 
 @triton.jit
-def open_tile(
-    table,
-    first,
-    count,
-    dtype,
-    SIZE: tl.constexpr,
-    WIDTH: tl.constexpr,
-    STRIDE: tl.constexpr,
-    RESIDENT: tl.constexpr,
-):
+def open_tile(table, first, count, dtype, SIZE: tl.constexpr, WIDTH: tl.constexpr, STRIDE: tl.constexpr):
     """The block table[first : first + SIZE]. The table has `count` rows and is streamable."""
     ids = tl.arange(0, SIZE)
     starts = table + first.to(tl.int64) * STRIDE + ids.to(tl.int64) * STRIDE
-    return open_rows(starts, ids < count - first, dtype, streamed_width(WIDTH), RESIDENT)
-
-
-@triton.jit
-def read(remote, first, STEP: tl.constexpr):
-    pointers, mask = cells(remote[0], remote[1], first + tl.arange(0, STEP), remote[2])
-    return tl.load(pointers, mask, 0.0).to(remote[3].dtype)
-
-
-@triton.jit
-def write(remote, first, values):
-    pointers, mask = cells(remote[0], remote[1], first + tl.arange(0, values.shape[1]), remote[2])
-    tl.store(pointers, values, mask)
-
-
-@triton.jit
-def multiply_add(left, right, total):
-    if left.dtype == tl.float32:
-        # Tensor cores truncate as they add, so a long sum is kept outside them.
-        total += tl.dot(left, right, input_precision="tf32x3")
-    else:
-        total = tl.dot(left, right, total)
-    return total
+    return open_rows(starts, ids < count - first, dtype, streamed_width(WIDTH))
 
 
 @triton.jit
 def inner(left, right):
     """left @ right.T"""
     total = tl.zeros((left[0].shape[0], right[0].shape[0]), tl.float32)
-    if len(left) < 4:
-        for i in tl.static_range(len(left)):
-            total = multiply_add(left[i], tl.trans(right[i]), total)
-    else:
-        step: tl.constexpr = line(left[3].dtype)
-        for first in range(0, left[2], step):
-            total = multiply_add(read(left, first, step), tl.trans(read(right, first, step)), total)
+    for i in tl.static_range(len(left)):
+        total = tl.dot(left[i], tl.trans(right[i]), total)
     return total
 
 
 @triton.jit
-def open_sums(starts, live, WIDTH: tl.constexpr, RESIDENT: tl.constexpr):
-    """A block of zeros, which `close_sums` will leave at `starts`. If remote, those must point to float32."""
-    if RESIDENT:
-        sums = ()
-        for i in tl.static_range(part_count(WIDTH)):
-            sums += (tl.zeros((live.shape[0], part_width(WIDTH, i)), tl.float32),)
-    else:
-        sums = open_rows(starts, live, tl.float32, WIDTH, False)
-        for first in range(0, WIDTH, 32):
-            write(sums, first, tl.zeros((live.shape[0], 32), tl.float32))
+def zero_sums(ROWS: tl.constexpr, WIDTH: tl.constexpr):
+    sums = ()
+    for i in tl.static_range(part_count(WIDTH)):
+        sums += (tl.zeros((ROWS, part_width(WIDTH, i)), tl.float32),)
     return sums
 
 
 @triton.jit
 def add_product(sums, shrink, factors, block):
     """sums * shrink[:, None] + factors @ block"""
-    if len(block) < 4:
-        narrow = factors.to(block[0].dtype)
-        added = ()
-        for i in tl.static_range(len(block)):
-            added += (
-                multiply_add(narrow, block[i], sums[i] if shrink is None else sums[i] * shrink[:, None]),
-            )
-        sums = added
-    else:
-        narrow = factors.to(block[3].dtype)
-        tl.debug_barrier()  # Another thread may have written what this one reads.
-        step: tl.constexpr = line(block[3].dtype)
-        for first in range(0, block[2], step):
-            before = read(sums, first, step)
-            before = before if shrink is None else before * shrink[:, None]
-            write(sums, first, multiply_add(narrow, read(block, first, step), before))
-    return sums
+    narrow = factors.to(block[0].dtype)
+    added = ()
+    for i in tl.static_range(len(block)):
+        added += (tl.dot(narrow, block[i], sums[i] if shrink is None else sums[i] * shrink[:, None]),)
+    return added
 
 
 @triton.jit
-def close_sums(sums, factor, starts, live, WIDTH: tl.constexpr):
+def store_sums(sums, factor, starts, live, WIDTH: tl.constexpr):
     """Leave sums * factor[:, None] at `starts`."""
-    if len(sums) < 4:
-        for i in tl.static_range(len(sums)):
-            pointers, mask = cells(
-                starts, live, part_start(WIDTH, i) + tl.arange(0, part_width(WIDTH, i)), WIDTH
-            )
-            tl.store(pointers, sums[i] * factor[:, None], mask)
-    else:
-        tl.debug_barrier()
-        for first in range(0, WIDTH, 32):
-            write(sums, first, read(sums, first, 32) * factor[:, None])
+    for i in tl.static_range(len(sums)):
+        pointers, mask = cells(starts, live, WIDTH, i)
+        tl.store(pointers, sums[i] * factor[:, None], mask)
 
 
 @triton.jit

@@ -5,23 +5,51 @@
 The backward merges also fill `terms` (4, padded rows), which is what `table_sweep` needs to know of each row.
 """
 
+from typing import Any
+
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
+from aelfast.kernels.gpu.launch import floats, launch
 from aelfast.kernels.gpu.matrices import padded
-from aelfast.kernels.gpu.tiles import LN_2, LOG2_E, LOWEST, MAX_TILE, record_size
+from aelfast.kernels.gpu.tiles import LN_2, LOG2_E, LOWEST, MAX_TILE, record_size, whole_tiles
+from aelfast.kernels.interface import Soft
 
-COLUMNS = tl.constexpr(128)
-SPLITS = tl.constexpr(32)
+
+def run(
+    kernel: Any,
+    rows: int,
+    splits: int,
+    width: int,
+    tensors: tuple[Tensor | None, ...],
+    numbers: tuple[float, ...],
+    constants: tuple[int, ...],
+) -> None:
+    """Launch a merge of sums that are `width` wide. It waits on memory, so it reads many splits at once."""
+    at_once, columns, warps = (256, 32, 8) if splits > 32 else (32, 128, 4)
+    grid = rows, -(-width // columns) or 1
+    launch(kernel, grid, tensors, (rows, splits, *numbers), (width, *constants, at_once, columns), warps)
+
+
+def soft(records: Tensor, splits: int, hidden: Tensor, embedding: Tensor) -> Soft:
+    rows, width = hidden.shape[0], embedding.shape[1]
+    expected, top = floats(hidden, rows, width), hidden.new_empty(rows, dtype=torch.int64)
+    result = Soft(expected, torch.empty_like(expected), top, floats(hidden, rows))
+    run(
+        merge_expected, rows, splits, width, (records, hidden, embedding, *result), (), (embedding.stride(0),)
+    )
+    return result
 
 
 @triton.jit
-def place():
+def place(COLUMNS: tl.constexpr):
     return tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
 
 
 @triton.jit
-def load_records(records, row, rows, first, splits, columns, WIDTH: tl.constexpr):
+def load_records(records, row, rows, first, splits, columns, WIDTH: tl.constexpr, SPLITS: tl.constexpr):
     """For SPLITS splits: whether each exists, a pointer to its statistics, and its sums in `columns`."""
     ids = first + tl.arange(0, SPLITS)
     live = ids < splits
@@ -31,14 +59,14 @@ def load_records(records, row, rows, first, splits, columns, WIDTH: tl.constexpr
 
 
 @triton.jit
-def join_softmax(records, row, rows, splits, columns, WIDTH: tl.constexpr):
+def join_softmax(records, row, rows, splits, columns, WIDTH: tl.constexpr, SPLITS: tl.constexpr):
     """The peak logit, the mass and sums relative to it, and the first word that reaches it."""
     peak = tl.full((), LOWEST, tl.float32)
     mass = tl.zeros((), tl.float32)
     top = tl.zeros((), tl.int32)
-    sums = tl.zeros((COLUMNS,), tl.float32)
+    sums = tl.zeros(columns.shape, tl.float32)
     for first in range(0, splits, SPLITS):
-        live, statistics, partial = load_records(records, row, rows, first, splits, columns, WIDTH)
+        live, statistics, partial = load_records(records, row, rows, first, splits, columns, WIDTH, SPLITS)
         peaks = tl.load(statistics, mask=live, other=LOWEST)
         masses = tl.load(statistics + 1, mask=live, other=0.0)
         tops = tl.load(statistics + 2, mask=live, other=0.0).to(tl.int32, bitcast=True)
@@ -62,7 +90,7 @@ def load_word(table, word, stride, columns, width, dtype):
 def store_terms(terms, row, rows, log_mass, factor, word, slope):
     """The last row also fills the padding, with rows whose probabilities are all zero."""
     if tl.program_id(1) == 0:
-        stride = tl.cdiv(rows, MAX_TILE).to(tl.int64) * MAX_TILE
+        stride = whole_tiles(rows)
         slots = row + tl.arange(0, MAX_TILE)
         own = slots == row
         mask = own | ((row == rows - 1) & (slots < stride))
@@ -73,16 +101,15 @@ def store_terms(terms, row, rows, log_mass, factor, word, slope):
         tl.store(terms + 3 * stride + slots, tl.where(own, slope, 0.0), mask)
 
 
-@triton.jit(do_not_specialize=["rows", "splits"])
+@triton.jit
 def merge_expected(
-    records, hidden, embedding, stride, expected, offset, top, lse, rows, splits, D: tl.constexpr
-):
-    row, columns = place()
-    peak, mass, sums, word = join_softmax(records, row, rows, splits, columns, D)
-    likeliest = load_word(embedding, word, stride, columns, D, hidden.dtype.element_ty)
-    # A float32 product drops two bits, but a word with all the mass must give exactly its embedding.
-    gap = tl.abs(sums - likeliest) - tl.abs(likeliest) * 2**-21
-    mean = tl.where(tl.where(mass == 1, gap, 1.0) <= 0, likeliest, sums / mass)
+    records, hidden, embedding, expected, offset, top, lse, rows, splits,
+    D: tl.constexpr, STRIDE: tl.constexpr, SPLITS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    row, columns = place(COLUMNS)
+    peak, mass, sums, word = join_softmax(records, row, rows, splits, columns, D, SPLITS)
+    likeliest = load_word(embedding, word, STRIDE, columns, D, hidden.dtype.element_ty)
+    mean = sums / mass
     tl.store(expected + row * D + columns, mean, mask=columns < D)
     tl.store(offset + row * D + columns, mean - likeliest, mask=columns < D)
     if tl.program_id(1) == 0:
@@ -90,56 +117,65 @@ def merge_expected(
         tl.store(lse + row, (peak + tl.log2(mass)) * LN_2)
 
 
-@triton.jit(do_not_specialize=["rows", "splits"])
+@triton.jit
 def merge_backward(
-    records, hidden, weight, stride, top, lse, grad_hidden, terms, rows, splits, scale, H: tl.constexpr
-):
-    row, columns = place()
-    total = tl.zeros((), tl.float32)
+    records, hidden, weight, top, lse, grad_hidden, terms, rows, splits, scale,
+    H: tl.constexpr, STRIDE: tl.constexpr, SPLITS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    row, columns = place(COLUMNS)
+    totals = tl.zeros((SPLITS,), tl.float32)
     sums = tl.zeros((COLUMNS,), tl.float32)
     for first in range(0, splits, SPLITS):
-        live, statistics, partial = load_records(records, row, rows, first, splits, columns, H)
-        total += tl.sum(tl.load(statistics, mask=live, other=0.0))
+        live, statistics, partial = load_records(records, row, rows, first, splits, columns, H, SPLITS)
+        totals += tl.load(statistics, mask=live, other=0.0)
         sums += tl.sum(partial, 0)
-    word = tl.load(top + row)
+    word, total = tl.load(top + row), tl.sum(totals)
     if grad_hidden is not None:
-        sums -= total * load_word(weight, word, stride, columns, H, hidden.dtype.element_ty)
+        sums -= total * load_word(weight, word, STRIDE, columns, H, hidden.dtype.element_ty)
         tl.store(grad_hidden + row * H + columns, sums * scale, mask=columns < H)
     if terms is not None:
         centre = tl.load(records + row * record_size(H) + padded(H) + 1)
         store_terms(terms, row, rows, tl.load(lse + row) * LOG2_E, centre, word, -total)
 
 
-@triton.jit(do_not_specialize=["rows", "words", "splits"])
+@triton.jit
+def add_target(others_peak, others, logit):
+    """From the other words' peak and mass: the row's peak, what that shrinks them by, its mass, its loss."""
+    peak = tl.maximum(others_peak, logit)
+    shrink = tl.exp2(others_peak - peak)
+    mass = others * shrink + tl.exp2(logit - peak)
+    # When the target is on top, most of a small loss is in what 1 + others rounds away.
+    lost = tl.where(peak == logit, (others * shrink - (mass - 1)) / mass, 0.0)
+    return peak, shrink, mass, (peak - logit) * LN_2 + tl.log(mass) + lost
+
+
+@triton.jit
 def merge_loss(
-    records, hidden, weight, stride, biases, target, row_weight, mean_weight, loss, lse, grad_hidden, terms,
-    rows, words, splits, smoothing, H: tl.constexpr, SUMMED: tl.constexpr,
+    records, hidden, weight, biases, target, row_weight, mean_weight, loss, lse, grad_hidden, terms,
+    rows, splits, words, smoothing,
+    SUMMED: tl.constexpr, STRIDE: tl.constexpr, H: tl.constexpr, SPLITS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """The records, SUMMED wide, cover every word but the target, which joins them here."""
-    row, columns = place()
+    row, columns = place(COLUMNS)
     dtype: tl.constexpr = hidden.dtype.element_ty
     word = tl.load(target + row)
     kept = word >= 0
     word = tl.maximum(word, 0)
     units = tl.arange(0, triton.next_power_of_2(H))
-    products = load_word(hidden, row, H, units, H, dtype) * load_word(weight, word, stride, units, H, dtype)
+    products = load_word(hidden, row, H, units, H, dtype) * load_word(weight, word, STRIDE, units, H, dtype)
     logit = tl.sum(products) * LOG2_E + tl.load(biases + word)
 
-    others_peak, others, sums, _ = join_softmax(records, row, rows, splits, columns, SUMMED)
-    peak = tl.maximum(others_peak, logit)
-    shrink = tl.exp2(others_peak - peak)
-    mass = others * shrink + tl.exp2(logit - peak)
+    others_peak, others, sums, _ = join_softmax(records, row, rows, splits, columns, SUMMED, SPLITS)
+    peak, shrink, mass, own_loss = add_target(others_peak, others, logit)
     log_mass = peak + tl.log2(mass)
     if tl.program_id(1) == 0:
-        # When the target is on top, most of a small loss is in what 1 + others rounds away.
-        lost = tl.where(peak == logit, (others * shrink - (mass - 1)) / mass, 0.0)
-        tl.store(loss + row, tl.where(kept, (peak - logit) * LN_2 + tl.log(mass) + lost, 0.0))
+        tl.store(loss + row, tl.where(kept, own_loss, 0.0))
         tl.store(lse + row, tl.where(kept, log_mass * LN_2, 0.0))
 
     factor = tl.where(kept, tl.load(row_weight + row), 0.0)
     slope = smoothing - others * shrink / mass  # p[target] - (1 - smoothing)
     if grad_hidden is not None:
-        sums = sums * (shrink / mass) + slope * load_word(weight, word, stride, columns, H, dtype)
+        sums = sums * (shrink / mass) + slope * load_word(weight, word, STRIDE, columns, H, dtype)
         if mean_weight is not None:
             sums -= smoothing * tl.load(mean_weight + columns, mask=columns < H, other=0.0)
         tl.store(grad_hidden + row * H + columns, tl.where(kept, factor * sums, 0.0), mask=columns < H)

@@ -1,4 +1,7 @@
-"""The `Recurrences` protocol on the CUDA module. Only the rollout needs Triton, and imports it late."""
+"""The `Recurrences` protocol on the CUDA module. Only the rollout needs Triton, and imports it late.
+
+A GPU has no packs, so `pack` is always empty.
+"""
 
 import struct
 from collections.abc import Sequence
@@ -63,14 +66,11 @@ def scan_backward(
     return result
 
 
-def pack(weight: Tensor, embedding: Tensor) -> list[Tensor]:
-    from aelfast.kernels.gpu import launch, packed
+def takes_rollout(device: int, dtype: torch.dtype, hidden: int, width: int) -> bool:
+    """Whether both sweeps stay on chip. What fits for one row fits for any number."""
+    from aelfast.kernels.gpu import tilings
 
-    return packed.pack(weight, embedding) if launch.card(weight.device).hopper else []
-
-
-def record_size(pack: Sequence[Tensor], width: int) -> int:
-    return 0
+    return all(tilings.soft_plan(dtype, device, hidden, width, 1, 1, backward) for backward in (False, True))
 
 
 def rollout(
@@ -105,7 +105,7 @@ def rollout(
         grad_outputs=None,
         **_contiguous(cell),
         **trace._asdict(),
-        **_sweep_arguments(tables, pack, trace, backward=False),
+        **_sweep_arguments(tables, trace, backward=False),
     )
     return trace
 
@@ -136,7 +136,7 @@ def rollout_backward(
         **_contiguous(cell),
         **{name: dense(part) for name, part in trace._asdict().items()},
         **_gradient_arguments(result),
-        **_sweep_arguments(tables, pack, trace, backward=True),
+        **_sweep_arguments(tables, trace, backward=True),
     )
     return result
 
@@ -167,33 +167,21 @@ def _scan_arguments(
     }
 
 
-def _sweep_arguments(tables: Tables, pack: Sequence[Tensor], trace: Trace, backward: bool) -> dict[str, Any]:
+def _sweep_arguments(tables: Tables, trace: Trace, backward: bool) -> dict[str, Any]:
     """Triton's kernel for one step, the tables as it reads them, and its working memory."""
-    from aelfast.kernels.gpu import launch, sweeps
-    from aelfast.kernels.gpu.rollout import DTYPES, rollout_sweep
-    from aelfast.kernels.gpu.tiles import record_size
+    from aelfast.kernels.gpu import launch, sweeps, tilings
+    from aelfast.kernels.gpu.rollout import rollout_sweep
+    from aelfast.kernels.gpu.tiles import DTYPES, record_floats
 
     like = trace.states
     (steps, batch, hidden), (words, width), dtype = like.shape, tables.embedding.shape, like.dtype
-    with torch.cuda.device_of(like):
-        weight, embedding, biases, scale = tables = sweeps.stage(tables, dtype, rounded=True)
-        summed = hidden if backward else width
-        plan = sweeps.soft_plan(tables, dtype, batch, summed, backward)
-        pack = pack if plan.takes_pack else ()
-        scratch = like.new_empty(extension.module.rollout_bytes() // 8, dtype=torch.int64)
-        sweep = launch.load_kernel(
-            rollout_sweep,
-            scratch,
-            0,
-            DTYPES[dtype],
-            backward,
-            bool(pack),
-            **sweeps.soft_constants(tables, plan),
-        )
-    marks = -(-batch // plan.tiling.held) * -(-words // plan.tiling.tile)
-    packed = (*pack, like.new_empty(marks, dtype=torch.int32)) if pack else (None,) * 3
+    plan = tilings.soft_plan(dtype, like.get_device(), hidden, width, batch, words, backward)
+    assert plan, "`kernels.takes_rollout` accepts only what stays on chip"
+    weight, embedding, biases, scale = tables = sweeps.stage(tables, dtype, plan)
+    constants = DTYPES[dtype], backward, *sweeps.soft_constants(tables, plan)
+    sweep = launch.load(rollout_sweep, like.get_device(), [torch.int64], (0,), constants, plan.warps)
+    blocks, held, size = plan.grid[0], plan.tiles[0], record_floats(hidden if backward else width)
     return {
-        **dict(zip(("pack_bytes", "pack_notes", "pack_marks"), packed, strict=True)),
         "steps": steps,
         "batch": batch,
         "hidden": hidden,
@@ -206,13 +194,14 @@ def _sweep_arguments(tables: Tables, pack: Sequence[Tensor], trace: Trace, backw
         "biases": biases,
         "scale_bits": struct.unpack("i", struct.pack("f", scale))[0],
         "sweep": sweep.function,
-        "sweep_threads": sweep.threads,
-        "sweep_shared": sweep.shared_bytes,
-        "sweep_blocks": plan.blocks,
-        "sweep_rows": plan.tiling.held,
-        "record_size": record_size(summed),
+        "sweep_threads": 32 * plan.warps,
+        "sweep_shared": sweep.metadata.shared,
+        "sweep_blocks": blocks,
+        "sweep_rows": held,
+        "sweep_tiles": -(-words // plan.tiles[1]),
+        "record_size": size,
         # As rows finish, the blocks split the vocabulary more ways, but never leave more records than this.
-        "records": like.new_empty(plan.blocks * plan.tiling.held, record_size(summed), dtype=torch.float32),
+        "records": launch.floats(like, blocks * held, size),
         "running": like.new_empty(batch + 1, dtype=torch.int32),
-        "scratch": scratch,
+        "scratch": like.new_empty(extension.module.rollout_bytes() // 8, dtype=torch.int64),
     }

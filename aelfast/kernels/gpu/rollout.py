@@ -2,56 +2,44 @@
 # mypy: allow-untyped-defs
 """The sweeps as steps of a rollout. csrc/cuda launches these, with its block of arguments and a step."""
 
-import torch
 import triton
 import triton.language as tl
 
 from aelfast.kernels.gpu.backward import backward_sweep
 from aelfast.kernels.gpu.forward import forward_sweep
-
-DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
+from aelfast.kernels.gpu.tiles import address
 
 
 @triton.jit
-def address(arguments, slot, dtype):
-    return tl.multiple_of(tl.load(arguments + slot).to(tl.pointer_type(dtype)), 16)
-
-
-@triton.jit(do_not_specialize=["step"])
 def rollout_sweep(
-    arguments, step, DTYPE: tl.constexpr, BACKWARD: tl.constexpr, PACKED: tl.constexpr,
+    arguments, step, DTYPE: tl.constexpr, BACKWARD: tl.constexpr,
     H: tl.constexpr, D: tl.constexpr, W_STRIDE: tl.constexpr, E_STRIDE: tl.constexpr,
-    ROWS: tl.constexpr, WORDS: tl.constexpr, RESIDENT: tl.constexpr, STAGES: tl.constexpr,
+    ROWS: tl.constexpr, WORDS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """The slots are those of `Sweep` in csrc/cuda/rollout.cuh."""
     first_row = tl.load(arguments) * step
     words = tl.load(arguments + 1).to(tl.int32)
     scale = tl.load(arguments + 2).to(tl.int32).to(tl.float32, bitcast=True)
-    weight, embedding = address(arguments, 3, DTYPE), address(arguments, 4, DTYPE)
-    biases = address(arguments, 5, tl.float32)
-    running = address(arguments, 6, tl.int32)
-    records = address(arguments, 7, tl.float32)
-    hidden = address(arguments, 8, DTYPE) + first_row * H
+    weight, embedding = address(arguments + 3, DTYPE), address(arguments + 4, DTYPE)
+    biases = address(arguments + 5, tl.float32)
+    running = address(arguments + 6, tl.int32)
+    records = arguments + 7
+    hidden = address(arguments + 8, DTYPE) + first_row * H
     rows, order = tl.load(running), running + 1
-    pack = None
-    if PACKED:
-        pack = (
-            address(arguments, 13, tl.int8),
-            address(arguments, 14, tl.float32),
-            address(arguments, 15, tl.int32),
-        )
+    tl.assume(rows >= 0)
+    tl.assume(words > 0)
     # Each sweep runs against the one before, so it starts on the words that are still in L2.
     if BACKWARD:
-        expected = address(arguments, 9, tl.float32) + first_row * D
-        top = address(arguments, 10, tl.int64) + first_row
-        lse = address(arguments, 11, tl.float32) + first_row
-        grad = address(arguments, 12, DTYPE) + first_row * D
+        expected = address(arguments + 9, tl.float32) + first_row * D
+        top = address(arguments + 10, tl.int64) + first_row
+        lse = address(arguments + 11, tl.float32) + first_row
+        grad = address(arguments + 12, DTYPE) + first_row * D
         backward_sweep(
             hidden, weight, embedding, biases, grad, expected, top, lse, order, records, rows, words, scale,
-            1 - step % 2, H, D, W_STRIDE, E_STRIDE, ROWS, WORDS, RESIDENT, STAGES, pack,
+            1 - step % 2, H, D, W_STRIDE, E_STRIDE, ROWS, WORDS, STAGES,
         )  # fmt: skip
     else:
         forward_sweep(
             hidden, weight, embedding, biases, None, order, records, rows, words, scale,
-            step % 2, H, D, W_STRIDE, E_STRIDE, ROWS, WORDS, RESIDENT, STAGES, pack,
+            step % 2, H, D, W_STRIDE, E_STRIDE, ROWS, WORDS, STAGES,
         )  # fmt: skip

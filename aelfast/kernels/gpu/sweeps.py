@@ -1,85 +1,87 @@
-"""The `Sweeps` protocol on Triton."""
+"""The `Sweeps` protocol on Triton. A pass that has no plan to stay on chip goes to `blocked`."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from aelfast.kernels import chunked
-from aelfast.kernels.gpu import choose, launch, limits, merge, table
+from aelfast.kernels.gpu import blocked, choose, merge, table, tilings
 from aelfast.kernels.gpu.backward import backward_sweep
 from aelfast.kernels.gpu.forward import forward_sweep
-from aelfast.kernels.gpu.launch import Load, Plan, dense, streamable
-from aelfast.kernels.gpu.tiles import LOG2_E, MAX_TILE, prepare_bias, record_size
-from aelfast.kernels.interface import FEW_ROWS, Gradients, Soft, Tables
+from aelfast.kernels.gpu.launch import dense, floats, launch, streamable
+from aelfast.kernels.gpu.tiles import LOG2_E, padded_count, record_floats, stage_bias
+from aelfast.kernels.gpu.tilings import Plan
+from aelfast.kernels.interface import Gradients, Soft, Tables
 
 MAX_K = 64
 SUMMARY_BYTES = 64 << 20  # Top-k and sampling take the rows in batches whose summaries fit this.
 
 
-def supports(device: torch.device, dtype: torch.dtype, hidden_width: int, embedding_width: int) -> bool:
-    """The limits are the same on every card that the dispatch sends here."""
-    return limits.takes_sweep(dtype, hidden_width, embedding_width)
-
-
 def soft_embed(hidden: Tensor, tables: Tables) -> Soft:
-    with torch.cuda.device_of(hidden):
-        hidden = dense(hidden)
-        weight, embedding, bias, scale = tables = stage(tables, hidden.dtype, len(hidden) > FEW_ROWS)
-        rows, (words, width) = len(hidden), embedding.shape
-        plan = soft_plan(tables, hidden.dtype, rows, summed=width)
-        records = _floats(hidden, plan.splits, rows, record_size(width))
-        forward_sweep[(plan.blocks,)](
-            hidden, weight, embedding, bias, None, None, records, rows, words, scale, 0,
-            **soft_constants(tables, plan),
-        )  # fmt: skip
-        top = hidden.new_empty(rows, dtype=torch.int64)
-        soft = Soft(_floats(hidden, rows, width), _floats(hidden, rows, width), top, _floats(hidden, rows))
-        merge.merge_expected[_merge_grid(rows, width)](
-            records, hidden, embedding, embedding.stride(0), *soft, rows, plan.splits, width
-        )
-        return soft
+    hidden = dense(hidden)
+    plan = _soft_plan(hidden, tables, False)
+    if plan is None:
+        return blocked.soft_embed(hidden, tables)
+    weight, embedding, biases, scale = tables = stage(tables, hidden.dtype, plan)
+    rows, (words, width) = hidden.shape[0], embedding.shape
+    records = floats(hidden, plan.splits * rows * record_floats(width))
+    launch(
+        forward_sweep, plan.grid, (hidden, weight, embedding, biases, None, None, records),
+        (rows, words, scale, 0), soft_constants(tables, plan), plan.warps,
+    )  # fmt: skip
+    return merge.soft(records, plan.splits, hidden, embedding)
 
 
 def soft_embed_backward(
     hidden: Tensor, tables: Tables, soft: Soft, grad: Tensor, needs: Sequence[bool]
 ) -> Gradients:
     for_hidden, for_weight, for_embedding, for_bias = needs
-    weight_dtype, embedding_dtype, bias_dtype = (
-        given.dtype if need and given is not None else None
-        for given, need in zip(tables[:3], needs[1:], strict=True)
-    )
-    grad_hidden = grad_weight = grad_embedding = grad_bias = None
-    with torch.cuda.device_of(hidden):
-        hidden, grad, top, lse = dense(hidden), dense(grad), dense(soft.top), dense(soft.lse)
-        weight, embedding, bias, scale = tables = stage(tables, hidden.dtype, len(hidden) > FEW_ROWS)
-        rows, (words, width) = len(hidden), weight.shape
-        terms = _floats(hidden, 4, _whole_tiles(rows)) if for_weight or for_bias else None
-        if for_hidden or terms is not None:
-            plan = soft_plan(tables, hidden.dtype, rows, summed=width, backward=True)
-            records = _floats(hidden, plan.splits, rows, record_size(width))
-            # Descending, it starts on the words that the forward sweep left in L2.
-            backward_sweep[(plan.blocks,)](
-                hidden, weight, embedding, bias, grad, dense(soft.expected), top, lse, None, records,
-                rows, words, scale, 1, **soft_constants(tables, plan),
-            )  # fmt: skip
-            grad_hidden = torch.empty_like(hidden) if for_hidden else None
-            merge.merge_backward[_merge_grid(rows, width)](
-                records, hidden, weight, weight.stride(0), top, lse, grad_hidden, terms,
-                rows, plan.splits, scale, width,
-            )  # fmt: skip
-        if terms is not None:
-            grad_weight, grad_bias = _table_gradients(
-                table.SOFT_WEIGHT.value, hidden, tables, grad, terms, weight_dtype, bias_dtype
-            )
-        if for_embedding:
-            if terms is None:
-                terms = F.pad(lse * LOG2_E.value, (0, _whole_tiles(rows) - rows), value=torch.inf)
-            grad_embedding, _ = _table_gradients(
-                table.SOFT_EMBEDDING.value, hidden, tables, grad, terms, embedding_dtype, None
-            )
+    hidden, grad = dense(hidden), dense(grad)
+    expected, top, lse = dense(soft.expected), dense(soft.top), dense(soft.lse)
+    plan = _soft_plan(hidden, tables, True)
+    weight_plan = _table_plan(table.SOFT_WEIGHT.value, hidden, tables) if for_weight or for_bias else plan
+    embedding_plan = _table_plan(table.SOFT_EMBEDDING.value, hidden, tables) if for_embedding else plan
+    if plan is None or weight_plan is None or embedding_plan is None:
+        return blocked.soft_embed_backward(hidden, tables, Soft(expected, soft.offset, top, lse), grad, needs)
+
+    weight, embedding, biases, scale = staged = stage(tables, hidden.dtype, plan)
+    rows, (words, width) = hidden.shape[0], weight.shape
+    grad_hidden = torch.empty_like(hidden) if for_hidden else None
+    terms = floats(hidden, 4, padded_count(rows)) if for_weight or for_bias else None
+    grad_weight = grad_embedding = grad_bias = None
+    if for_hidden or terms is not None:
+        records = floats(hidden, plan.splits * rows * record_floats(width))
+        # Descending, it starts on the words that the forward sweep left in L2.
+        launch(
+            backward_sweep, plan.grid,
+            (hidden, weight, embedding, biases, grad, expected, top, lse, None, records),
+            (rows, words, scale, 1), soft_constants(staged, plan), plan.warps,
+        )  # fmt: skip
+        merge.run(
+            merge.merge_backward, rows, plan.splits, width,
+            (records, hidden, weight, top, lse, grad_hidden, terms), (scale,), (weight.stride(0),),
+        )  # fmt: skip
+    if terms is not None:
+        grad_weight, grad_bias = _table_gradients(
+            table.SOFT_WEIGHT.value, weight_plan, hidden, staged, grad, terms,
+            tables.weight.dtype if for_weight else None,
+            tables.bias.dtype if for_bias and tables.bias is not None else None,
+        )  # fmt: skip
+    if for_embedding:
+        if terms is None:
+            terms = F.pad(lse * LOG2_E.value, (0, padded_count(rows) - rows), value=torch.inf)
+        grad_embedding, _ = _table_gradients(
+            table.SOFT_EMBEDDING.value,
+            embedding_plan,
+            hidden,
+            staged,
+            grad,
+            terms,
+            tables.embedding.dtype,
+            None,
+        )
     return grad_hidden, grad_weight, grad_embedding, grad_bias
 
 
@@ -95,176 +97,162 @@ def cross_entropy(
 ) -> tuple[Tensor, Tensor, Gradients]:
     for_hidden, for_weight, for_bias = needs
     weight_dtype = weight.dtype if narrow else torch.float32
+    # A NaN in an ignored row must not reach the tables.
+    hidden = dense(hidden.masked_fill((target < 0)[:, None], 0) if for_weight or for_bias else hidden)
+    target, row_weight, smoothing = dense(target), dense(row_weight), float(smoothing)
+    rows, (words, width) = len(hidden), weight.shape
+    summed = width if for_hidden else 0
+    plan = table_plan = _projection_plan(hidden, weight, summed)
+    if for_weight or for_bias:
+        table_plan = _table_plan(table.LOSS_WEIGHT.value, hidden, Tables(weight, weight, bias, 1.0))
+    if plan is None or table_plan is None:
+        return blocked.cross_entropy(hidden, weight, bias, target, row_weight, smoothing, needs, weight_dtype)
+
+    weight, biases = _stage_table(weight, hidden.dtype, plan), stage_bias(bias, weight, 1.0)
+    records = floats(hidden, plan.splits * rows * record_floats(summed))
+    launch(
+        forward_sweep, plan.grid, (hidden, weight, None, biases, target, None, records),
+        (rows, words, 1.0, 0), (width, summed, weight.stride(0), 0, *plan.tiles), plan.warps,
+    )  # fmt: skip
+    loss, lse = floats(hidden, rows), floats(hidden, rows)
+    grad_hidden = floats(hidden, rows, width) if for_hidden else None
+    terms = floats(hidden, 4, padded_count(rows)) if for_weight or for_bias else None
+    mean_weight = weight.mean(0, dtype=torch.float32) if smoothing and for_hidden else None
+    merge.run(
+        merge.merge_loss, rows, plan.splits, summed,
+        (records, hidden, weight, biases, target, row_weight, mean_weight, loss, lse, grad_hidden, terms),
+        (words, smoothing), (weight.stride(0), width),
+    )  # fmt: skip
     grad_weight = grad_bias = None
-    with torch.cuda.device_of(hidden):
-        hidden, target, smoothing = dense(hidden), dense(target), float(smoothing)
-        weight, bias = _stage_table(weight, hidden), stage_bias(bias, weight, 1.0)
-        rows, (words, width) = len(hidden), weight.shape
-        summed = width if for_hidden else 0
-        load = Load(hidden.dtype, (width,), ((width, weight.dtype),), summed)
-        tiling, splits, blocks, _ = launch.plan(load, hidden.device, rows, words)
-        records = _floats(hidden, splits, rows, record_size(summed))
-        forward_sweep[(blocks,)](
-            hidden, weight, None, bias, target, None, records, rows, words, 1.0, 0,
-            width, summed, weight.stride(0), 0, tiling.held, tiling.tile, **tiling.options,
+    if terms is not None:
+        grad_weight, grad_bias = _table_gradients(
+            table.LOSS_WEIGHT.value, table_plan, hidden, Tables(weight, weight, biases, 1.0), None, terms,
+            weight_dtype if for_weight else None, torch.float32 if for_bias else None, smoothing / words,
         )  # fmt: skip
-        loss, lse = _floats(hidden, rows), _floats(hidden, rows)
-        grad_hidden = _floats(hidden, rows, width) if for_hidden else None
-        terms = _floats(hidden, 4, _whole_tiles(rows)) if for_weight or for_bias else None
-        mean_weight = weight.mean(0, dtype=torch.float32) if smoothing and for_hidden else None
-        merge.merge_loss[_merge_grid(rows, summed)](
-            records, hidden, weight, weight.stride(0), bias, target, dense(row_weight), mean_weight,
-            loss, lse, grad_hidden, terms, rows, words, splits, smoothing, width, summed,
-        )  # fmt: skip
-        if terms is not None:
-            # A NaN in an ignored row must not reach the tables.
-            kept = hidden.masked_fill((target < 0)[:, None], 0)
-            grad_weight, grad_bias = _table_gradients(
-                table.LOSS_WEIGHT.value, kept, Tables(weight, weight, bias, 1.0), kept, terms,
-                weight_dtype if for_weight else None, torch.float32 if for_bias else None, smoothing / words,
-            )  # fmt: skip
     return loss, lse, (grad_hidden, grad_weight, grad_bias)
 
 
 def topk(hidden: Tensor, weight: Tensor, bias: Tensor | None, k: int) -> tuple[Tensor, Tensor]:
     if k > MAX_K:
         return chunked.topk(hidden, weight, bias, k)
-    log_probs, ids = _floats(hidden, len(hidden), k), hidden.new_empty((len(hidden), k), dtype=torch.int64)
-    with torch.cuda.device_of(hidden):
-        for batch, operands, constants in _summaries(hidden, weight, bias, 1.0):
-            choose.pick_top[(len(operands[0]),)](
-                *operands, log_probs[batch], ids[batch], len(weight), k, *constants,
-                16 if k <= 16 else MAX_K, num_warps=8,
-            )  # fmt: skip
+    log_probs, ids = floats(hidden, len(hidden), k), hidden.new_empty((len(hidden), k), dtype=torch.int64)
+    for batch, operands, constants in _summaries(hidden, weight, bias, 1.0):
+        launch(
+            choose.pick_top, (len(operands[0]), 1), (*operands, log_probs[batch], ids[batch]),
+            (len(weight), k), (*constants, 16 if k <= 16 else MAX_K), choose.WARPS,
+        )  # fmt: skip
     return log_probs, ids
 
 
 def sample(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, scale: float, uniform: Tensor
 ) -> tuple[Tensor, Tensor]:
-    log_probs, ids = _floats(hidden, len(hidden)), hidden.new_empty(len(hidden), dtype=torch.int64)
-    with torch.cuda.device_of(hidden):
-        uniform, scale = dense(uniform), float(scale)
-        for batch, operands, constants in _summaries(hidden, weight, bias, scale):
-            choose.pick_sample[(len(operands[0]),)](
-                *operands, uniform[batch], log_probs[batch], ids[batch], len(weight), scale, *constants,
-                num_warps=8,
-            )  # fmt: skip
+    log_probs, ids = floats(hidden, len(hidden)), hidden.new_empty(len(hidden), dtype=torch.int64)
+    uniform = dense(uniform)
+    for batch, operands, constants in _summaries(hidden, weight, bias, scale):
+        launch(
+            choose.pick_sample, (len(operands[0]), 1),
+            (*operands, uniform[batch], log_probs[batch], ids[batch]), (len(weight), scale), constants,
+            choose.WARPS,
+        )  # fmt: skip
     return log_probs, ids
 
 
-def stage(tables: Tables, dtype: torch.dtype, rounded: bool) -> Tables:
-    """The tables as the sweeps read them. If read many times, they are best `rounded` to `dtype` first."""
-    weight, embedding = (streamable(matrix, dtype if rounded else matrix.dtype) for matrix in tables[:2])
-    scale = float(tables.scale)
-    return Tables(weight, embedding, stage_bias(tables.bias, weight, scale), scale)
+def stage(tables: Tables, dtype: torch.dtype, plan: Plan) -> Tables:
+    """The tables as a sweep with that `plan` reads them."""
+    weight, embedding, bias, scale = tables
+    biases = stage_bias(bias, weight, scale)
+    return Tables(_stage_table(weight, dtype, plan), _stage_table(embedding, dtype, plan), biases, scale)
 
 
-def stage_bias(bias: Tensor | None, weight: Tensor, scale: float) -> Tensor:
-    words = len(weight)
-    biases = _floats(weight, _whole_tiles(words))
-    stride = 0 if bias is None else bias.stride(0)
-    prepare_bias[(len(biases) // MAX_TILE.value,)](bias, stride, biases, words, scale)
-    return biases
+def soft_constants(staged: Tables, plan: Plan) -> tuple[int, ...]:
+    weight, embedding = staged[:2]
+    return weight.shape[1], embedding.shape[1], weight.stride(0), embedding.stride(0), *plan.tiles
 
 
-def soft_plan(tables: Tables, dtype: torch.dtype, rows: int, summed: int, backward: bool = False) -> Plan:
-    weight, embedding = tables[:2]
-    (words, hidden_width), width = weight.shape, embedding.shape[1]
-    held = (hidden_width, width) if backward else (hidden_width,)
-    load = Load(dtype, held, ((hidden_width, weight.dtype), (width, embedding.dtype)), summed)
-    return launch.plan(load, weight.device, rows, words)
+def _stage_table(matrix: Tensor, dtype: torch.dtype, plan: Plan) -> Tensor:
+    return streamable(matrix, matrix.dtype if plan.rounds else dtype)
 
 
-def soft_constants(tables: Tables, plan: Plan) -> dict[str, int]:
-    weight, embedding = tables[:2]
-    return {
-        "H": weight.shape[1],
-        "D": embedding.shape[1],
-        "W_STRIDE": weight.stride(0),
-        "E_STRIDE": embedding.stride(0),
-        "ROWS": plan.tiling.held,
-        "WORDS": plan.tiling.tile,
-        **plan.tiling.options,
-    }
+def _soft_plan(hidden: Tensor, tables: Tables, backward: bool) -> Plan | None:
+    (rows, hidden_width), (words, width), stored = hidden.shape, tables.embedding.shape, tables.weight.dtype
+    return tilings.soft_plan(
+        hidden.dtype, hidden.get_device(), hidden_width, width, rows, words, backward,
+        stored if stored == tables.embedding.dtype else None,
+    )  # fmt: skip
 
 
-def _stage_table(matrix: Tensor, hidden: Tensor) -> Tensor:
-    return streamable(matrix, matrix.dtype if len(hidden) <= FEW_ROWS else hidden.dtype)
+def _projection_plan(hidden: Tensor, weight: Tensor, summed: int) -> Plan | None:
+    (rows, width), words = hidden.shape, len(weight)
+    return tilings.plan(
+        hidden.dtype, hidden.get_device(), (width,), (width,), summed, rows, words, weight.dtype
+    )
 
 
-def _whole_tiles(count: int) -> int:
-    return count + -count % MAX_TILE.value
-
-
-def _floats(like: Tensor, *shape: int) -> Tensor:
-    return like.new_empty(shape, dtype=torch.float32)
-
-
-def _merge_grid(rows: int, width: int) -> tuple[int, int]:
-    return rows, max(1, -(-width // merge.COLUMNS.value))
+def _table_plan(kind: int, hidden: Tensor, tables: Tables) -> Plan | None:
+    (rows, hidden_width), (words, width) = hidden.shape, tables.embedding.shape
+    both = hidden_width, width
+    held = both if kind == table.SOFT_WEIGHT.value else both[:1]
+    streamed = both[:1] if kind == table.LOSS_WEIGHT.value else both
+    summed = both[kind == table.SOFT_EMBEDDING.value]
+    return tilings.plan(hidden.dtype, hidden.get_device(), held, streamed, summed, words, rows)
 
 
 def _table_gradients(
     kind: int,
+    plan: Plan,
     hidden: Tensor,
-    tables: Tables,
-    grad: Tensor,
+    staged: Tables,
+    grad: Tensor | None,
     terms: Tensor,
     table_dtype: torch.dtype | None,
     bias_dtype: torch.dtype | None,
     spread: float = 0.0,
 ) -> tuple[Tensor | None, Tensor | None]:
     """Gradients of the table that `kind` names and of the bias, in the given dtypes; None skips one."""
-    weight, embedding, bias, scale = tables
-    dtype = hidden.dtype
-    hidden, grad = streamable(hidden, dtype), streamable(grad, dtype)
-    (rows, hidden_width), (words, width) = hidden.shape, embedding.shape
-    both = (hidden_width, width)
-    held = both if kind == table.SOFT_WEIGHT.value else both[:1]
-    streamed = both[:1] if kind == table.LOSS_WEIGHT.value else both
-    summed = width if kind == table.SOFT_EMBEDDING.value else hidden_width
-    load = Load(dtype, held, tuple((each, dtype) for each in streamed), summed)
-    tiling, splits, blocks, _ = launch.plan(load, hidden.device, words, rows)
-
-    direct = splits == 1 and tiling.resident  # Otherwise the blocks leave float32 shares, to be summed.
+    weight, embedding, biases, scale = staged
+    hidden = streamable(hidden, hidden.dtype)
+    grad = hidden if grad is None else streamable(grad, hidden.dtype)
+    (rows, hidden_width), (words, width), splits = hidden.shape, embedding.shape, plan.splits
 
     def allocate(wanted: torch.dtype | None, *shape: int) -> Tensor | None:
+        """Several splits leave float32 shares, to be summed."""
         if wanted is None:
             return None
-        return hidden.new_empty((splits, *shape), dtype=wanted if direct else torch.float32)
+        return hidden.new_empty(shape, dtype=wanted) if splits == 1 else floats(hidden, splits, *shape)
 
     def finish(shares: Tensor | None, wanted: torch.dtype | None) -> Tensor | None:
-        return None if shares is None else (shares.squeeze_(0) if splits == 1 else shares.sum(0)).to(wanted)
+        return shares if shares is None or splits == 1 else shares.sum(0).to(wanted)
 
-    grad_table, grad_bias = allocate(table_dtype, words, summed), allocate(bias_dtype, words)
-    table.table_sweep[(blocks,)](
-        hidden, weight, embedding, bias, grad, terms, grad_table, grad_bias, rows, words, scale, spread,
-        kind, hidden_width, width, weight.stride(0), embedding.stride(0), hidden.stride(0), grad.stride(0),
-        tiling.held, tiling.tile, **tiling.options,
+    grad_table = allocate(table_dtype, words, width if kind == table.SOFT_EMBEDDING.value else hidden_width)
+    grad_bias = allocate(bias_dtype, words)
+    strides = weight.stride(0), embedding.stride(0), hidden.stride(0), grad.stride(0)
+    launch(
+        table.table_sweep, plan.grid, (hidden, weight, embedding, biases, grad, terms, grad_table, grad_bias),
+        (rows, words, scale, spread), (kind, hidden_width, width, *strides, *plan.tiles), plan.warps,
     )  # fmt: skip
     return finish(grad_table, table_dtype), finish(grad_bias, bias_dtype)
 
 
 def _summaries(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, scale: float
-) -> Iterator[tuple[slice, tuple[Any, ...], tuple[int, ...]]]:
-    """Sweep each batch of rows. Yields it, and the first arguments and the constants of a `pick` kernel."""
-    hidden = dense(hidden)
-    weight, bias = _stage_table(weight, hidden), stage_bias(bias, weight, scale)
-    words, width = weight.shape
-    load = Load(hidden.dtype, (width,), ((width, weight.dtype),), 0)
-    tiling = launch.plan(load, hidden.device, len(hidden), words).tiling
-    tiles = -(-words // tiling.tile)
-    size = max(1, SUMMARY_BYTES // (8 * tiles * tiling.held)) * tiling.held
-    summaries = _floats(hidden, min(size, len(hidden)), tiles, 2)
+) -> Iterator[choose.Summaries]:
+    hidden, biases = dense(hidden), stage_bias(bias, weight, scale)
+    plan = _projection_plan(hidden, weight, 0)
+    if plan is None:
+        yield from blocked.summaries(hidden, weight, biases, scale)
+        return
+    weight = _stage_table(weight, hidden.dtype, plan)
+    (words, width), (held, tile, _) = weight.shape, plan.tiles
+    tiles = -(-words // tile)
+    # Every batch keeps the plan, as `share` divides any fewer rows among its blocks.
+    size = max(1, SUMMARY_BYTES // (8 * tiles * held)) * held
+    summaries = floats(hidden, min(size, len(hidden)), tiles, 2)
     for start in range(0, len(hidden), size):
         batch = slice(start, start + size)
-        rows = len(states := hidden[batch])
-        blocks = launch.spread(tiling, hidden.device, rows, words).blocks
-        choose.summary_sweep[(blocks,)](
-            states, weight, bias, summaries, rows, words, scale,
-            width, weight.stride(0), tiling.held, tiling.tile,
-            **tiling.options,
+        operands = hidden[batch], weight, biases, summaries
+        launch(
+            choose.summary_sweep, plan.grid, operands, (len(operands[0]), words, scale),
+            (width, weight.stride(0), *plan.tiles), plan.warps,
         )  # fmt: skip
-        yield batch, (states, weight, bias, summaries), (width, weight.stride(0), tiling.tile)
+        yield choose.Summaries(batch, operands, (width, weight.stride(0), tile))

@@ -3,12 +3,17 @@
 """What every sweep shares: a block's part of the work, and a tile of logits. Logits are kept in base 2."""
 
 import math
+from functools import cache
 
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
+from aelfast.kernels.gpu.launch import dense, floats, launch
 from aelfast.kernels.gpu.matrices import add_product, inner, open_tile, padded
 
+DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 LOG2_E = tl.constexpr(math.log2(math.e))
 LN_2 = tl.constexpr(math.log(2))
 # Where a running maximum starts. It is finite, so that words banned by -inf never give -inf - -inf.
@@ -25,21 +30,55 @@ def record_size(width):
     return padded(width) + 8
 
 
+record_floats = cache(record_size)  # For the host, where a constexpr function is slow.
+
+
+def padded_count(count: int) -> int:
+    return count + -count % MAX_TILE.value
+
+
+@triton.jit
+def whole_tiles(count):
+    """`padded_count` in a kernel."""
+    return tl.cdiv(count, MAX_TILE).to(tl.int64) * MAX_TILE
+
+
 @triton.jit
 def share(rows, words, ROWS: tl.constexpr, WORDS: tl.constexpr):
     """This block's first row, its split of the vocabulary, and that split's first tile and tile count.
 
     The blocks divide the work here, not on the host, so that `rows` may come from device memory. Neighbours
-    take the same split, and share its reads in L2. A block that is left over gets no tile and no row.
+    take the same split, and share its reads in L2. A block that is left over gets no tile.
     """
     row_blocks = tl.maximum(tl.cdiv(rows, ROWS), 1)
-    splits = tl.num_programs(0) // row_blocks
-    split = tl.program_id(0) // row_blocks
     tiles = tl.cdiv(words, WORDS)
+    splits = tl.minimum(tl.num_programs(0) // row_blocks, tiles)
+    split = tl.program_id(0) // row_blocks
     each, extra = tiles // splits, tiles % splits
-    first_row = tl.where(split < splits, tl.program_id(0) % row_blocks * ROWS, rows)
-    count = tl.where(first_row < rows, each + (split < extra).to(tl.int32), 0)
-    return first_row, split, split * each + tl.minimum(split, extra), count
+    count = tl.where((split < splits) & (rows > 0), each + (split < extra).to(tl.int32), 0)
+    return tl.program_id(0) % row_blocks * ROWS, split, split * each + tl.minimum(split, extra), count
+
+
+@triton.jit
+def address(slot, dtype):
+    return tl.multiple_of(tl.load(slot).to(tl.pointer_type(dtype)), 16)
+
+
+@triton.jit
+def own_records(records, rows, first_row, split, ROWS: tl.constexpr, WIDTH: tl.constexpr):
+    """Where this block's records start, and which exist.
+
+    To spare registers in the loop before it, this reuses nothing, and a rollout's `records` is read only now.
+    """
+    if records.dtype.element_ty == tl.int64:
+        records = address(records, tl.float32)
+    first = records + (split.to(tl.int64) * rows + first_row) * record_size(WIDTH)
+    return first + tl.arange(0, ROWS) * record_size(WIDTH), tl.arange(0, ROWS) < rows - first_row
+
+
+@triton.jit
+def tile_at(step, first, tiles, descending):
+    return first + step + descending * (tiles - 1 - 2 * step)
 
 
 @triton.jit
@@ -50,8 +89,8 @@ def row_ids(order, slots, live):
     return slots.to(tl.int64)
 
 
-@triton.jit(do_not_specialize=["stride", "words"])
-def prepare_bias(bias, stride, biases, words, scale):
+@triton.jit
+def prepare_bias(biases, bias, words, scale):
     """Fill `biases` with scaled biases in base 2, and with -inf from the last word to the end of its tile.
 
     The sweeps then read them ahead and unmasked, which takes a quarter of the instructions off their loops.
@@ -59,18 +98,25 @@ def prepare_bias(bias, stride, biases, words, scale):
     ids = tl.program_id(0) * MAX_TILE + tl.arange(0, MAX_TILE)
     values = 0.0
     if bias is not None:
-        values = tl.load(bias + ids.to(tl.int64) * stride, mask=ids < words).to(tl.float32)
+        values = tl.load(bias + ids, mask=ids < words).to(tl.float32)
     tl.store(biases + ids, tl.where(ids < words, values * (scale * LOG2_E), float("-inf")))
+
+
+def stage_bias(bias: Tensor | None, weight: Tensor, scale: float) -> Tensor:
+    words = weight.shape[0]
+    tiles = -(-words // MAX_TILE.value)
+    biases = floats(weight, tiles * MAX_TILE.value)
+    launch(prepare_bias, (tiles, 1), (biases, bias if bias is None else dense(bias)), (words, scale))
+    return biases
 
 
 @triton.jit
 def logit_tile(
-    states, weight, biases, tile, words, scale, dtype,
-    WORDS: tl.constexpr, H: tl.constexpr, STRIDE: tl.constexpr, RESIDENT: tl.constexpr,
-):  # fmt: skip
+    states, weight, biases, tile, words, scale, WORDS: tl.constexpr, H: tl.constexpr, STRIDE: tl.constexpr
+):
     """One step of a sweep: the words' ids (WORDS,), their block of weights, and logits (rows, WORDS)."""
     ids = tile * WORDS + tl.arange(0, WORDS)
-    weights = open_tile(weight, tile * WORDS, words, dtype, WORDS, H, STRIDE, RESIDENT)
+    weights = open_tile(weight, tile * WORDS, words, states[0].dtype, WORDS, H, STRIDE)
     return ids, weights, inner(states, weights) * (scale * LOG2_E) + tl.load(biases + ids)[None, :]
 
 
