@@ -2,8 +2,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 DEMO := runs/demo
 SOURCES := pyproject.toml setup.py $(wildcard csrc/*.* csrc/*/*.*)
+# Triton is made for Linux only.
+OLDEST_TRITON := $(if $(filter Linux,$(shell uname)),.venv/oldest-triton)
+# A single-threaded worker for each core, up to four. Tests of threads set their own count.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses logical --maxprocesses 4 --dist loadfile \
+    -p no:benchmark
 
-.PHONY: demo test bench gpu-check gpu-kit
+.PHONY: demo test test-wide bench gpu-check gpu-kit
 
 # A second time, this finds the run finished and only answers.
 demo: .venv/installed
@@ -14,13 +19,14 @@ demo: .venv/installed
 	@rm $(DEMO).queries $(DEMO).replies
 	$(BIN)/aelfast evaluate $(DEMO) demo
 
-# A single-threaded worker for each core, up to four. Tests of threads set their own count.
-test: .venv/installed-dev
+test: .venv/installed-dev $(OLDEST_TRITON)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses logical --maxprocesses 4 --dist loadfile \
-	    -p no:benchmark $(ARGS)
+	$(PYTEST) $(ARGS)
+
+test-wide: .venv/installed-dev $(OLDEST_TRITON)
+	$(PYTEST) -m wide tests/gpu $(ARGS)
 
 bench: .venv/installed-dev
 	$(BIN)/python -m pytest benchmarks $(ARGS)
@@ -43,3 +49,7 @@ $(BIN)/pip:
 .venv/installed-dev: $(SOURCES) | $(BIN)/pip
 	AELFAST_STRICT_BUILD=1 $(BIN)/python -m pip install --editable '.[dev]'
 	@touch $@ .venv/installed
+
+# The kernels are also compiled under the oldest Triton that pyproject.toml allows.
+.venv/oldest-triton: | $(BIN)/pip
+	$(BIN)/python -m pip install --no-deps --target $@ 'triton==3.6.*'

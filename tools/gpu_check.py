@@ -1,6 +1,6 @@
 """Build, test and benchmark on a machine with a GPU and no network, and write one JSON record.
 
-Each part is stopped within 8 minutes. Parts run in separate calls add to the same record.
+A call ends within 9 minutes, its build included. Parts run in separate calls add to the same record.
 """
 
 import argparse
@@ -25,10 +25,18 @@ from xml.etree import ElementTree
 ROOT = Path(__file__).resolve().parents[1]
 KIT, WORK = ROOT / ".gpu-kit", ROOT / "build" / "gpu-check"
 DEVICE = "cuda"
-PART_SECONDS = 440
+CALL_SECONDS = 490  # Stopping a command can take 30 more.
+FIRST_CALL = "core", "speed", "headline"
+CORE_SECONDS = 180
 TRAINING_STEPS = 200
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
 PIP = [sys.executable, "-m", "pip", "install", "--no-index", "--no-deps", "--upgrade", "--target"]
+CORE_TESTS = [
+    *(f"tests/gpu/test_{name}.py" for name in ("health", "card", "sweeps", "recurrences")),
+    "-k",
+    "right_kernels or full_size and bfloat16 and not flat or papers_widths or too_large or side_stream "
+    "or callers_graph or same_bits or compiled_modules",
+]
 SMALL_TESTS = [
     "tests/gpu/test_recurrences.py",
     "tests/gpu/test_sweeps.py",
@@ -95,27 +103,33 @@ def together(results: dict[str, Result]) -> Result:
     return {"passed": all(result["passed"] for result in results.values()), "steps": results}
 
 
-def run_tests(
-    name: str, arguments: list[str], deadline: float, under: tuple[str, ...] = (), **environment: str
-) -> Result:
-    report = WORK / f"{name}.xml"
-    report.unlink(missing_ok=True)
-    result = run(
-        name, [*under, *PYTEST, "-m", "gpu", f"--junitxml={report}", *arguments], deadline, **environment
-    )
+def outcomes(report: Path) -> tuple[int, dict[str, str]]:
+    """How many tests ran, and what each that failed said."""
     cases = list(ElementTree.parse(report).iter("testcase")) if report.exists() else []
     ran = [case for case in cases if case.find("skipped") is None]
-    failures = {
+    return len(ran), {
         f"{case.get('classname')}.{case.get('name')}": (fault.text or "")[-1500:]
         for case in ran
         for fault in (*case.iter("failure"), *case.iter("error"))
     }
-    return result | {"passed": result["passed"] and bool(ran), "tests": len(ran), "failures": failures}
+
+
+def run_tests(
+    name: str, arguments: list[str], deadline: float, under: tuple[str, ...] = (), **environment: str
+) -> Result:
+    cases = WORK / f"{name}.xml"
+    cases.unlink(missing_ok=True)
+    result = run(
+        name, [*under, *PYTEST, "-m", "gpu", f"--junitxml={cases}", *arguments], deadline, **environment
+    )
+    count, failures = outcomes(cases)
+    return result | {"passed": result["passed"] and bool(count), "tests": count, "failures": failures}
 
 
 def build(deadline: float) -> Result:
     """With plain pip, into a folder of our own. The modules are copied to where the tests import them."""
-    steps = {"package": run("build", [*PIP, WORK / "package", "--no-build-isolation", "."], deadline)}
+    command = [*PIP, WORK / "package", "--no-build-isolation", "."]
+    steps = {"package": run("build", command, deadline, AELFAST_STRICT_BUILD="1")}
     for module in (WORK / "package" / "aelfast").glob("*.so"):
         (ROOT / "aelfast" / module.name).unlink(missing_ok=True)  # A running process may have it mapped.
         shutil.copy(module, ROOT / "aelfast")
@@ -125,12 +139,22 @@ def build(deadline: float) -> Result:
     return together(steps)
 
 
-def tests(deadline: float) -> Result:
+def tests(name: str, selection: list[str], deadline: float) -> Result:
     # Most of the time goes on Triton's compiler. The full-size tests take several GB each.
     workers = ["-n", str(min(8, os.cpu_count() or 1))] if find_spec("xdist") else []
     return run_tests(
-        "tests", ["tests", "--continue-on-collection-errors", *workers], deadline, OMP_NUM_THREADS="2"
+        name, [*selection, "--continue-on-collection-errors", *workers], deadline, OMP_NUM_THREADS="2"
     )
+
+
+def core(deadline: float) -> Result:
+    """It leaves time for the timings."""
+    return tests("core", CORE_TESTS, min(deadline, time.monotonic() + CORE_SECONDS))
+
+
+def report(name: str, arguments: list[str], deadline: float) -> Result:
+    """A Python module whose output is the result."""
+    return run(name, [sys.executable, "-m", *arguments], deadline) | {"shown": True}
 
 
 def sanitizer(deadline: float) -> Result:
@@ -141,7 +165,10 @@ def sanitizer(deadline: float) -> Result:
 
     def check(kind: str) -> Result:
         # Triton places its own barriers, so only its addresses are checked.
-        kernels = ["aelfast", *(["_sweep", "merge_", "pick_", "prepare_bias"] if kind == "memcheck" else [])]
+        kernels = [
+            "aelfast",
+            *(["_sweep", "_rows", "merge_", "pick_", "prepare_bias"] if kind == "memcheck" else []),
+        ]
         under = [tool, "--tool", kind, "--error-exitcode", "1", "--report-api-errors", "no"]
         under += [word for kernel in kernels for word in ("--kernel-name", f"kns={kernel}")]
         selection = SMALL_TESTS if kind == "memcheck" else SMALL_TESTS[:1]
@@ -171,31 +198,48 @@ def train(deadline: float) -> Result:
     return together(steps)
 
 
-def benchmark(path: Path, deadline: float) -> Result:
-    report = WORK / f"{path.stem}.json"
-    report.unlink(missing_ok=True)
-    result = run(path.stem, [*PYTEST, path, "--device", DEVICE, f"--benchmark-json={report}"], deadline)
-    found = json.loads(report.read_text() or "null") if report.exists() else None
-    return result | {"pytest_benchmark": found}
+def benchmark(name: str, selection: list[Any], deadline: float) -> Result:
+    """At the deadline it keeps the rows that are done, and passes if there are any and none failed."""
+    written, cases = WORK / f"{name}.json", WORK / f"{name}.xml"
+    written.unlink(missing_ok=True)
+    options = ["--device", DEVICE, f"--benchmark-json={written}", f"--junitxml={cases}"]
+    result = run(name, [*PYTEST, *selection, *options], deadline)
+    found = json.loads(written.read_text() or "null") if written.exists() else None
+    if result["timed_out"] and found:
+        result["passed"] = bool(found["benchmarks"]) and not outcomes(cases)[1]
+    return result | {"pytest_benchmark": found, "shown": True}
 
 
 def parts() -> dict[str, Part]:
-    files = sorted((ROOT / "benchmarks").glob("test_*.py"))
-    timed = {path.stem.replace("test_", "bench-"): partial(benchmark, path) for path in files}
-    return {"tests": tests, "sanitizer": sanitizer, "train": train, **timed}
+    files = {
+        path.stem.replace("test_", "bench-"): path for path in sorted((ROOT / "benchmarks").glob("test_*.py"))
+    }
+    return {
+        "core": core,
+        "speed": partial(report, "speed", ["aelfast", "doctor", "--speed"]),
+        "headline": partial(benchmark, "headline", ["benchmarks", "-m", "headline", "--no-plain"]),
+        "tests": partial(tests, "tests", ["tests"]),
+        "sanitizer": sanitizer,
+        "train": train,
+        "tilings": partial(report, "tilings", ["tools.gpu_tilings"]),
+        **{name: partial(benchmark, name, [path]) for name, path in files.items()},
+    }
 
 
 def show(name: str, result: Result) -> None:
-    print(f"{name}: {'passed' if result['passed'] else 'FAILED'}", flush=True)
+    late = ", at the deadline" if result.get("timed_out") else ""
+    print(f"{name}: {'passed' if result['passed'] else 'FAILED'}{late}", flush=True)
     for step in result.get("steps", {name: result}).values():
-        if not step["passed"] or "pytest_benchmark" in step:
-            print(step["output"][-3000:], flush=True)
+        if not step["passed"] or step.get("shown"):
+            print(step["output"], flush=True)
 
 
 def main() -> None:
-    known = parts()
+    known, deadline = parts(), time.monotonic() + CALL_SECONDS
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(known)}; default: all")
+    parser.add_argument(
+        "parts", nargs="*", metavar="PART", help=f"of {', '.join(known)}; default: {' '.join(FIRST_CALL)}"
+    )
     parser.add_argument(
         "--out",
         type=Path,
@@ -216,7 +260,7 @@ def main() -> None:
         record = {"machine": machine, "parts": {}}
 
     def perform(name: str, part: Part, sources: str) -> bool:
-        result = record["parts"][name] = part(time.monotonic() + PART_SECONDS) | {"sources": sources}
+        result = record["parts"][name] = part(deadline) | {"sources": sources}
         for path in (kept, args.out / kept.name):
             path.write_text(json.dumps(record, indent=1))
         show(name, result)
@@ -228,9 +272,15 @@ def main() -> None:
     if not current and not perform("build", build, native):
         sys.exit(1)
     sources = fingerprint("csrc/**/*", "aelfast/**/*.py")
-    outcomes = [perform(name, known[name], sources) for name in args.parts or known]
+    passed = []
+    for name in args.parts or FIRST_CALL:
+        if time.monotonic() < deadline:
+            passed.append(perform(name, known[name], sources))
+        else:
+            print(f"{name}: FAILED to start in time; give it a call of its own")
+            passed.append(False)
     print(f"The record is {args.out / kept.name}")
-    sys.exit(0 if all(outcomes) else 1)
+    sys.exit(0 if all(passed) else 1)
 
 
 if __name__ == "__main__":

@@ -16,8 +16,8 @@ from tests.accuracy import assert_accurate, check_against_formula, problem
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
-def fused(hidden, width=0):
-    assert kernels.sweeps(hidden, width).__name__ == "aelfast.kernels.gpu.sweeps"
+def fused(hidden):
+    assert kernels.sweeps(hidden).__name__ == "aelfast.kernels.gpu.sweeps"
 
 
 def normal(*shape, like, scale=1.0):
@@ -25,7 +25,7 @@ def normal(*shape, like, scale=1.0):
 
 
 def check_embedding(inputs, temperature=1.0):
-    fused(inputs[0], inputs[2].shape[1])
+    fused(inputs[0])
 
     def formula(hidden, weight, embedding, bias=None):
         return reference.approximate_embedding(hidden, weight, embedding, bias, 1 / temperature)
@@ -116,7 +116,7 @@ def check_scan(*args, reverse=False, **kwargs):
 def rollout_inputs(batch, steps, words, hidden, width, dtype, device, shape="long-tailed"):
     """First input, state, the cell's four parameters, weight, embedding and bias; then the noise."""
     state, weight, embedding, bias = problem(batch, words, hidden, width, shape, dtype, device)
-    assert kernels.takes_rollout(state.device, dtype, hidden, width)
+    assert kernels.takes_rollout(state.device, dtype, hidden, width) == (dtype != torch.float32)
     cell = [normal(3 * hidden, columns, like=state, scale=columns**-0.5) for columns in (width, hidden)]
     cell += [normal(3 * hidden, like=state, scale=0.3) for _ in range(2)]
     inputs = [normal(batch, width, like=state), state.tanh(), *cell, weight, embedding, bias]

@@ -15,7 +15,7 @@ if EMULATED:
     emulation.install()
 
 
-@pytest.fixture(params=["cpu"] if EMULATED else [pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["cpu"] if EMULATED else [pytest.param("cuda:0", marks=pytest.mark.gpu)])
 def device(request):
     """The device. Memory that nothing has written holds NaNs there, and stock float32 is not tf32."""
     torch.manual_seed(0)
@@ -28,7 +28,20 @@ def device(request):
 @pytest.fixture
 def pretend(device, monkeypatch):
     """Plan launches as if the card had other properties."""
+    from aelfast.kernels.gpu import tilings
+    from tests.gpu.compiler import pretend_card
+
+    card = tilings.card(device.index)
+    return lambda **changes: pretend_card(monkeypatch, card._replace(**changes))
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    """The names of the Triton kernels that have been launched."""
     from aelfast.kernels.gpu import launch
 
-    card = launch.card(device)
-    return lambda **changes: monkeypatch.setattr(launch, "card", lambda _: card._replace(**changes))
+    names, load = set(), launch.load
+    monkeypatch.setattr(
+        launch, "load", lambda kernel, *args: names.add(kernel.fn.__name__) or load(kernel, *args)
+    )
+    return names

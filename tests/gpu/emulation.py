@@ -10,7 +10,9 @@ import os
 import sys
 import traceback
 from functools import cache
+from types import SimpleNamespace
 
+import pytest
 import torch
 
 from tests.gpu import interpreter  # noqa: F401
@@ -21,10 +23,13 @@ if BUILD != "triton":  # Before the package can load the real module.
     sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules[spec.name])
 
-from aelfast import kernels  # noqa: E402
-from aelfast.kernels.gpu import launch  # noqa: E402
+import triton  # noqa: E402
 
-CARD = launch.Card((9, 0), 3, 227 * 1024)  # An H100 with few processors, so that small shapes fill it.
+from aelfast import kernels  # noqa: E402
+from aelfast.kernels.gpu import launch, tilings  # noqa: E402
+from tests.gpu.compiler import Driver, send_the_cpu_to_triton  # noqa: E402
+
+CARD = tilings.Card((9, 0), 3, 227 * 1024)  # An H100 with few processors, so that small shapes fill it.
 WHOLE_GRID = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int, ctypes.c_int)
 
 
@@ -39,36 +44,52 @@ def runtime():
     return ctypes.CDLL(BUILD)
 
 
-@cache
-def interpreted(kernel, constants, options):
-    def run(arguments, step, blocks):
+class Interpreted:
+    """As much of Triton's CompiledKernel as `launch` and a rollout use."""
+
+    packed_metadata, metadata = None, SimpleNamespace(shared=0)
+
+    def __init__(self, kernel, arguments, warps):
+        self.kernel, self.arguments = kernel, arguments
+        self.whole_grid = Function(None, WHOLE_GRID(self.step))
+        self.function = ctypes.addressof(self.whole_grid)
+
+    def _init_handles(self):
+        pass
+
+    def run(self, x, y, z, stream, function, packed, launch_metadata, enter, leave, *values):
+        pairs = zip(self.arguments, values, strict=True)
+        self.kernel[x, y](
+            *(pointer(value, kind) if isinstance(kind, torch.dtype) else value for kind, value in pairs)
+        )
+
+    def step(self, arguments, step, blocks):
         try:
-            slots = torch.frombuffer((ctypes.c_int64 * 16).from_address(arguments), dtype=torch.int64)
-            kernel[(blocks,)](slots, step, *constants, **dict(options))
+            self.kernel[(blocks,)](pointer(arguments, torch.int64), step, *self.arguments[2:])
         except BaseException:  # ctypes would swallow it.
             traceback.print_exc()
             os._exit(1)
 
-    return Function(None, WHOLE_GRID(run))
 
-
-def load_kernel(kernel, _arguments, _step, *constants, **options):
-    return launch.Loaded(ctypes.addressof(interpreted(kernel, constants, tuple(options.items()))), 128, 0)
+def pointer(address, dtype):
+    """The interpreter follows a CPU tensor's address, whatever its size."""
+    assert address % 16 == 0
+    return torch.frombuffer((ctypes.c_char * dtype.itemsize).from_address(address), dtype=dtype)
 
 
 def queue(device):
-    card = launch.card(device)
+    card = tilings.card(device)
     runtime().host_set_device(card.processors, card.shared_bytes)
     return {"device": 0, "stream": 0}
 
 
 def install():
-    launch.card = lambda device: CARD
-    kernels._native = lambda device, dtype: False
-    kernels._cuda = lambda device, dtype: kernels._fusing(dtype)
-    kernels.HAS_CUDA = BUILD != "triton"
-    if kernels.HAS_CUDA:
+    triton.runtime.driver.set_active(Driver(CARD, None))
+    tilings.card = lambda device: CARD
+    launch._compile = Interpreted
+    send_the_cpu_to_triton(pytest.MonkeyPatch())
+    if BUILD != "triton":
         from aelfast.kernels.gpu import extension, recurrences
 
-        extension.queue, launch.load_kernel = queue, load_kernel
+        extension.queue, kernels._works = queue, lambda part, device: True
         kernels.recurrences = lambda device: recurrences

@@ -33,21 +33,9 @@ def cast(self, source, target):
     return TensorHandle(rounded.astype(np.uint16), tl.bfloat16)
 
 
-def tf32(values, rounding):
-    return ((np.ascontiguousarray(values).view(np.uint32) + rounding) & 0xFFFFE000).view(np.float32)
-
-
-def dot(self, left, right, total, precision, _):
-    """The stock product takes bfloat16's bits for integers, and in float32 is more exact than a GPU."""
-    a, b = widen(left), widen(right)
-    if left.dtype.scalar != tl.float32:
-        product = a @ b
-    elif precision.name == "TF32x3":
-        high_a, high_b = tf32(a, 0x1000), tf32(b, 0x1000)
-        product = tf32(a - high_a, 0) @ high_b + high_a @ tf32(b - high_b, 0) + high_a @ high_b
-    else:
-        product = tf32(a, 0) @ tf32(b, 0)
-    return TensorHandle(product + total.data, tl.float32)
+def dot(self, left, right, total, *_):
+    """The stock product takes bfloat16's bits for integers."""
+    return TensorHandle(widen(left) @ widen(right) + total.data, tl.float32)
 
 
 def patch_tensor(tensor, scope):

@@ -23,6 +23,7 @@ from tests.gpu.checks import (
     run_rollout,
     scan_problem,
 )
+from tests.ops import subjects
 
 WORDS = 150_000
 dtypes = pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -51,6 +52,23 @@ def test_scans_at_full_size(device, dtype):
     lengths = sorted(torch.randint(1, 31, (128,)).tolist(), reverse=True)
     check_scan(lengths, 200, dtype, device)
     check_scan(lengths, 256, dtype, device, attention_width=256, positions=40)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+def test_a_language_models_head_at_full_size(device, dtype):
+    hidden, weight, embedding, bias = problem(1500, 50_257, 768, 768, dtype=dtype, device=device)
+    check_embedding([hidden, weight, embedding, bias])
+    check_loss([hidden, weight, bias], torch.randint(50_257, (1500,), device=device))
+    check_topk(hidden, weight, bias, 10)
+
+
+@pytest.mark.parametrize("kind", ["decoder", "gru", "attention"])
+def test_compiled_modules(device, kind):
+    subject, x = subjects.Subject(kind).to(device, torch.bfloat16), subjects.rows(5, device, torch.bfloat16)
+    compiled = torch.compile(subject, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(
+        subjects.results(subject, x, compiled), subjects.results(subject, x), rtol=0.05, atol=0.05
+    )
 
 
 def test_rows_times_words_past_two_to_the_31(device):
@@ -163,10 +181,9 @@ def test_inside_the_callers_graph(device):
 
 
 def test_replays_draw_fresh_noise(device):
-    decoder = aelfast.nn.AELDecoder(nn.GRUCell(16, 24), nn.Linear(24, 500), nn.Embedding(500, 16), 0.5).to(
-        device
-    )
-    first_input, state = torch.randn(4, 16, device=device), torch.randn(4, 24, device=device)
+    decoder = aelfast.nn.AELDecoder(nn.GRUCell(16, 24), nn.Linear(24, 500), nn.Embedding(500, 16), 0.5)
+    decoder.to(device, torch.bfloat16)
+    first_input, state = (torch.randn(4, width).to(device, torch.bfloat16) for width in (16, 24))
     with torch.no_grad():
         graph, result = capture(lambda: decoder(first_input, state, 3))
     graph.replay()

@@ -1,26 +1,29 @@
-"""Compile the kernels for real cards, and check what only a launch would: shared memory, spills, the ABI."""
+"""Compile the kernels for each card, and check what only a launch would: memory, spills, ptxas, the ABI.
+
+test_oldest_triton.py runs this file again. The tests marked `wide` are left to `make test-wide`.
+"""
 
 import itertools
 import re
-import runpy
-import subprocess
 from functools import partial
-from importlib.util import find_spec
-from pathlib import Path
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import pytest
 import torch
-import triton
-from triton.runtime.jit import JITFunction
 
-from aelfast.kernels.gpu import launch, limits, sweeps
-from aelfast.kernels.gpu.rollout import DTYPES, rollout_sweep
+from aelfast.kernels import packing
+from aelfast.kernels.gpu import launch, sweeps, tilings
+from aelfast.kernels.gpu.rollout import rollout_sweep
+from aelfast.kernels.gpu.tiles import DTYPES, prepare_bias
 from aelfast.kernels.interface import Soft, Tables
-from tests.gpu.compiler import CARDS, compiling, registers_and_stack, resources
+from tests.gpu.compiler import CARDS, compiling, registers_and_spills
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
-cards = pytest.mark.parametrize("name", CARDS)
+INSTRUCTIONS = {"mma": "mma.sync", "wgmma": "wgmma.mma_async", "tcgen05": "tcgen05.mma"}
+families = pytest.mark.parametrize("name", [name for name in CARDS if name != "sm_89"])  # It is as sm_86.
+# `launch` warns of a wgmma whose descriptor nothing set, or whose operands are overwritten.
+pytestmark = pytest.mark.filterwarnings("error:Triton's assembler")
 
 
 class Case(NamedTuple):
@@ -30,166 +33,198 @@ class Case(NamedTuple):
     hidden: int = 200
     width: int = 300
     stored: torch.dtype | None = None  # The tables' dtype, if it is another.
+    words: int = 8192
 
     def run(self):
-        rows, dtype, words = self.rows, self.dtype, 512
+        rows, dtype, words = self.rows, self.dtype, self.words
         new = partial(torch.empty, dtype=self.stored or dtype)
         hidden, grad = new(rows, self.hidden, dtype=dtype), new(rows, self.width, dtype=dtype)
         tables = Tables(new(words, self.hidden), new(words, self.width), new(words), 1.0)
-        ids, floats = torch.empty(rows, dtype=torch.int64), torch.empty(rows)
+        ids, floats = torch.zeros(rows, dtype=torch.int64), torch.empty(rows)
         soft = Soft(grad.float(), grad.float(), ids, floats)
         projection = hidden, tables.weight, tables.bias
 
-        def step(backward, packed=False):
-            staged = sweeps.stage(tables, dtype, rounded=True)
-            plan = sweeps.soft_plan(staged, dtype, rows, self.hidden if backward else self.width, backward)
-            rollout_sweep[(plan.blocks,)](
-                ids,
-                0,
-                DTYPES[dtype],
-                backward,
-                packed and plan.takes_pack,
-                **sweeps.soft_constants(staged, plan),
-            )
+        def embed(*needs):
+            sweeps.soft_embed(hidden, tables)
+            sweeps.soft_embed_backward(hidden, tables, soft, grad, needs)
+
+        def rollout(layout):
+            laid_out = Tables(*(layout(table[:1])[:, : table.shape[1]] for table in tables[:2]), None, 1.0)
+            for backward in (False, True):
+                if plan := tilings.soft_plan(dtype, -1, self.hidden, self.width, rows, words, backward):
+                    constants = sweeps.soft_constants(sweeps.stage(laid_out, dtype, plan), plan)
+                    launch.load(
+                        rollout_sweep,
+                        -1,
+                        [torch.int64],
+                        (0,),
+                        (DTYPES[dtype], backward, *constants),
+                        plan.warps,
+                    )
 
         {
-            "embed": lambda: sweeps.soft_embed(hidden, tables),
-            "embed back": lambda: sweeps.soft_embed_backward(
-                hidden, tables, soft, grad, [True, False, False, False]
-            ),
-            "embed tables": lambda: sweeps.soft_embed_backward(hidden, tables, soft, grad, [True] * 4),
-            "loss": lambda: sweeps.cross_entropy(*projection, ids, floats, 0.1, [True] * 3),
+            "embed": lambda: embed(True, False, False, False),
+            "embed tables": lambda: embed(True, True, True, True),
+            "loss": lambda: sweeps.cross_entropy(*projection, ids, floats, 0.0, [True] * 3),
             "loss alone": lambda: sweeps.cross_entropy(*projection, ids, floats, 0.0, [False] * 3),
             "topk": lambda: sweeps.topk(*projection, 10),
             "sample": lambda: sweeps.sample(*projection, 1.0, floats.double()),
-            "step": lambda: step(False),
-            "step back": lambda: step(True),
-            "packed step": lambda: step(False, True),
-            "packed step back": lambda: step(True, True),
+            "rollout": lambda: rollout(torch.clone),
+            "packed rollout": lambda: rollout(packing.padded),
         }[self.op]()
 
 
+CHINESE, KOREAN = {"width": 100}, {"hidden": 50, "width": 50}
 PAPERS = [
-    *(
-        Case(op, rows)
-        for op in ("step", "step back", "packed step", "packed step back")
-        for rows in (64, 256)
-    ),
-    Case("embed", 64),
-    Case("embed", 64, stored=FP32),
+    Case("rollout", 64),
+    Case("rollout", 256),
+    Case("packed rollout", 64),
     Case("embed tables", 64),
+    Case("embed", 64, stored=FP32),
     Case("loss", 1024),
     Case("topk", 320),
-]
-OTHERS = [
     Case("sample", 320),
+    Case("rollout", 64, **CHINESE),
+    Case("loss", 1024, **KOREAN),
+]
+MORE_OF_THE_PAPERS = [
+    Case("packed rollout", 256),
+    Case("embed", 256),
+    Case("loss", 64, stored=FP32),
     Case("loss alone", 1024),
-    Case("step", 64, FP16),
-    Case("step back", 64, FP16),
+    Case("topk", 5),
+    Case("rollout", 256, **CHINESE),
+    Case("embed tables", 64, **CHINESE),
+    Case("embed", 64, **KOREAN),
+    Case("topk", 320, **KOREAN),
+    Case("rollout", 64, FP16),
     Case("loss", 1024, FP16),
-    Case("step", 64, FP32),
-    Case("embed tables", 64, FP32),
-    Case("loss", 1024, FP32),
-    Case("topk", 1, FP32, hidden=51),
+]
+OFF_CHIP = [Case(op, 3, FP32) for op in ("embed tables", "loss", "topk")]
+LANGUAGE_MODELS = [
+    Case(op, 3, dtype, 4096, 4096, words=200)
+    for op in ("embed tables", "loss", "sample")
+    for dtype in (BF16, FP16)
 ]
 
 
-def compile_and_check(run, card, spill_bytes):
-    with compiling(card) as kernels:
-        run()
-    for kernel in kernels:
-        label = f"{kernel.name} of {run}"
-        assert kernel.metadata.shared <= card.shared_bytes, label
-        assert registers_and_stack(kernel)[1] <= spill_bytes, label
-        if kernel.name.endswith("_sweep"):
-            assert ("wgmma.mma_async" if card.hopper else "mma.sync") in kernel.asm["ptx"], label
-            assert "cp.async" in kernel.asm["ptx"], label
-    return kernels
+@pytest.fixture(autouse=True)
+def no_products(monkeypatch):
+    monkeypatch.setattr(sweeps.blocked, "_multiply", lambda *args, **options: None)
+
+
+def faults(kernel, card, spills=0):
+    """Loading has checked shared and tensor memory."""
+    found = re.findall(r"C75\d\d", kernel.metadata.ptxas)  # Such as C7515: the products are serialised.
+    if (spilled := registers_and_spills(kernel)[1]) > spills:
+        found.append(f"spills {spilled} bytes")
+    if kernel.name.endswith("_sweep"):
+        found += [
+            f"no {word}" for word in (INSTRUCTIONS[card.product], "cp.async") if word not in kernel.asm["ptx"]
+        ]
+    if kernel.name.endswith("_rows") and "ld.global.v4" not in kernel.asm["ptx"]:
+        found.append("narrow loads")
+    return [f"{kernel.name}: {fault}" for fault in found]
+
+
+def check(cases, card, on_chip):
+    found = []
+    for case in cases:
+        with compiling(card) as kernels:
+            case.run()
+        found += [f"{case}: {fault}" for kernel in kernels.values() for fault in faults(kernel, card)]
+        suffixes = {kernel.name.rpartition("_")[2] for kernel in kernels.values()}
+        assert suffixes & {"sweep", "rows"} == {"sweep" if on_chip else "rows"}, case
+        assert "rollout" not in case.op or sum(each.name == "rollout_sweep" for each in kernels.values()) == 2
+    if found:
+        pytest.fail("\n".join(found), pytrace=False)
+
+
+@pytest.mark.parametrize("name", CARDS)
+def test_the_papers_shapes(name):
+    check(PAPERS, CARDS[name], on_chip=True)
+    check(OFF_CHIP, CARDS[name], on_chip=False)
+
+
+@pytest.mark.wide
+@families
+def test_more_shapes(name):
+    check(MORE_OF_THE_PAPERS, CARDS[name], on_chip=True)
+    check(LANGUAGE_MODELS, CARDS[name], on_chip=False)
 
 
 def fullest_launches(card):
-    """For each tiling that `card` ever gets, the most shared memory expected of it, and that launch."""
-    fullest, chosen, choose = {}, [], launch.choose_tiling
+    """For each tiling that `card` ever gets, the most shared memory expected of it, and how to load that."""
+    fullest, expected, candidates, load = {}, [], tilings.candidates, launch.load
 
-    def note_tiling(load, gpu, few):
-        tiling = choose(load, gpu, few)
-        chosen.append((tiling, launch.shared_bytes(tiling, load, gpu.hopper)))
-        return tiling
+    def note_tiling(carried, gpu, few):
+        for tiling in (found := candidates(carried, gpu, few))[:1]:
+            expected.append(tilings.shared_bytes(tiling, carried, gpu))
+        return found
 
-    def note_launch(kernel, *args, grid, warmup, **kwargs):
-        if chosen:
-            tiling, size = chosen.pop()
-            key = tiling, kernel is rollout_sweep
+    def note_launch(kernel, device, dtypes, numbers, constants, warps):
+        if kernel.fn.__name__.endswith("_sweep"):
+            size, key = expected.pop(0), constants[-3:]
             if size >= fullest.get(key, (0,))[0]:
-                fullest[key] = size, partial(kernel[grid], *args, **kwargs)
+                fullest[key] = size, partial(load, kernel, device, dtypes, numbers, constants, warps)
+        elif kernel.fn.__name__.endswith("_rows"):  # Another pass of this op had no tiling.
+            expected.clear()
+        return SimpleNamespace(run=lambda *_: None, function=0, packed_metadata=0)
 
-    with compiling(card), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(JITFunction, "run", note_launch)
-        patch.setattr(launch, "choose_tiling", note_tiling)
-        dtypes = (BF16, None), (BF16, FP32), (FP32, None)
-        ops = "embed", "embed tables", "loss", "topk", "packed step", "packed step back"
-        widths = 16, 128, 200, 256, 304, 400, 512
-        for op, rows, (dtype, stored), hidden, width in itertools.product(
-            ops, (1, 65), dtypes, widths, widths
-        ):
-            if limits.takes_sweep(dtype, hidden, width) and not ("packed" in op and dtype == FP32):
-                Case(op, rows, dtype, hidden, width, stored).run()
-    return [(step, *launched) for (_, step), launched in fullest.items()]
-
-
-@cards
-def test_the_papers_shapes(name):
-    # At most a few values are put aside while the loop runs. The tiles were not chosen for Ampere.
-    for case in PAPERS:
-        spills = 128 if not CARDS[name].hopper else 256 if "packed" in case.op else 16
-        compile_and_check(case.run, CARDS[name], spill_bytes=spills)
+    ops, widths = ("embed", "loss", "topk", "rollout"), (16, 128, 200, 256, 304, 400, 512, 768)
+    for op, rows, stored, hidden, width in itertools.product(ops, (1, 65), (BF16, FP32), widths, widths):
+        if op in ("embed", "rollout") or width == 16:
+            with compiling(card), pytest.MonkeyPatch.context() as patch:
+                patch.setattr(launch, "load", note_launch)
+                patch.setattr(tilings, "candidates", note_tiling)
+                expected.clear()
+                Case(op, rows, BF16, hidden, width, stored, words=200).run()
+    return fullest.values()
 
 
-@pytest.mark.parametrize("name", ["sm_86", "sm_90"])
-def test_other_dtypes_and_ops(name):
-    for case in OTHERS:
-        compile_and_check(case.run, CARDS[name], spill_bytes=128)
-
-
-@cards
+@pytest.mark.wide
+@families
 def test_every_tiling_at_its_fullest(name):
-    for step, expected, run in fullest_launches(CARDS[name]):
-        (kernel,) = compile_and_check(run, CARDS[name], spill_bytes=800 if step else 256)
-        assert kernel.metadata.shared <= expected + step * launch.PACK_BYTES
+    for expected, load in fullest_launches(CARDS[name]):
+        with compiling(CARDS[name]):
+            kernel = load()
+        assert kernel.metadata.shared <= expected and not faults(kernel, CARDS[name], spills=256), load
 
 
-@pytest.mark.parametrize("op", ["step", "step back"])
-def test_the_rollouts_sweep_takes_what_csrc_passes(op):
-    kernel = compile_and_check(Case(op, 64).run, CARDS["sm_90"], 16)[-1]
-    parameters = re.findall(r"\.param \.[ub](\d+)", kernel.asm["ptx"].split(".entry")[1].split(")")[0])
-    # Pointers that come from memory must still be known to be aligned, or the copies would be narrow.
-    assert "cp.async.cg" in kernel.asm["ptx"] and "ld.global.b16" not in kernel.asm["ptx"]
-    assert parameters == ["64", "32", "64", "64"]  # Arguments, step, and two scratch pointers.
-    metadata = kernel.metadata
-    assert (metadata.global_scratch_size, metadata.profile_scratch_size, metadata.num_ctas) == (0, 0, 1)
+@pytest.mark.wide
+@pytest.mark.parametrize(("hidden", "width"), [(128, 16), (16, 32), (32, 128), (48, 112), (131, 77)])
+def test_narrow_products_on_hopper(hidden, width):
+    cases = [Case(op, rows, BF16, hidden, width) for op, rows in (("rollout", 64), ("embed tables", 65))]
+    check(cases, CARDS["sm_90"], on_chip=True)
 
 
-def test_row_counts_share_their_kernels():
-    def compiled(counts):
+def test_the_rollouts_sweep_takes_what_csrc_passes():
+    with compiling(CARDS["sm_90"]) as kernels:
+        Case("rollout", 64).run()
+    for kernel in [each for each in kernels.values() if each.name == "rollout_sweep"]:
+        ptx, metadata = kernel.asm["ptx"], kernel.metadata
+        # Pointers that come from memory must still be known to be aligned, or the copies would be narrow.
+        assert "cp.async.cg" in ptx and "ld.global.b16" not in ptx
+        parameters = re.findall(r"\.param \.[ub](\d+)", ptx.split(".entry")[1].split(")")[0])
+        assert parameters == ["64", "32", "64", "64"]  # Arguments, step, and two scratch pointers.
+        assert (metadata.global_scratch_size, metadata.profile_scratch_size, metadata.num_ctas) == (0, 0, 1)
+
+
+def test_a_direct_launch_passes_what_tritons_own_does():
+    launches, biases, bias = [], torch.empty(256), torch.empty(131)
+    with compiling(CARDS["sm_90"], launches.append):
+        launch.launch(prepare_bias, (2, 1), (biases, bias), (131, 0.5))
+        prepare_bias[2, 1](biases, bias, 131, 0.5)
+    ours, theirs = launches
+    addresses = tuple(each.data_ptr() if torch.is_tensor(each) else each for each in theirs.arguments)
+    assert (ours.grid, ours.arguments) == (theirs.grid, addresses)
+
+
+def test_no_kernel_depends_on_the_number_of_rows_or_words():
+    def compiled(counts, words):
         with compiling(CARDS["sm_90"]) as kernels:
-            for rows, op in itertools.product(counts, ("embed", "embed back", "loss", "sample")):
-                Case(op, rows, hidden=16, width=16).run()
-        return {kernel.hash for kernel in kernels}
+            for rows, op in itertools.product(counts, ("embed", "sample")):
+                Case(op, rows, words=words).run()
+        return {kernel.hash for kernel in kernels.values()}
 
-    assert compiled([*range(1, 71), 128, 1024]) == compiled([5, 70, 1024])
-
-
-def test_the_cuda_module_was_built_for_both_generations_without_spills():
-    if runpy.run_path(str(Path(__file__).parents[2] / "csrc/cuda/build.py"))["find_nvcc"]() is None:
-        pytest.skip("no nvcc")
-    spec = find_spec("aelfast._cuda")
-    assert spec, "nvcc is here, but aelfast._cuda was not built"
-    tool = triton.knobs.nvidia.cuobjdump.path
-    listing = subprocess.check_output([tool, "--list-elf", "--list-ptx", spec.origin], text=True)
-    assert all(target in listing for target in ("sm_80.cubin", "sm_90.cubin", "sm_90.ptx"))
-    kernels = resources(spec.origin)
-    assert any("scan_forward_kernel" in name for name, _, _ in kernels)
-    assert [name for name, _, stack in kernels if stack] == []
-    from aelfast.kernels.gpu.extension import module
-
-    assert module.cached_graphs() >= 0  # It loads without a driver.
+    assert compiled([1, 16, 33, 64], 1) == compiled([5], 160)

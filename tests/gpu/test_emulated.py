@@ -2,25 +2,16 @@
 
 import os
 import subprocess
-import sys
 import sysconfig
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pybind11
 import pytest
 
-HERE = Path(__file__).parent
-ROOT = HERE.parents[1]
+from tests.gpu.processes import HERE, ROOT, assert_passed, run_tests
+
 CUDA = ROOT / "csrc" / "cuda"
 SANITIZERS = {"address,undefined": "libasan.so", "thread": "libtsan.so"}
-
-
-def run_tests(name, **environment):
-    return subprocess.run(
-        [sys.executable, "-m", "pytest", "-x", "-q", "-s", "-p", "no:cacheprovider", HERE / name],
-        cwd=ROOT, env={**os.environ, "OMP_NUM_THREADS": "1", **environment}, capture_output=True, text=True,
-    )  # fmt: skip
 
 
 def compile_all(sources, folder, *flags):
@@ -70,15 +61,16 @@ def runs(request, tmp_path_factory):
 
     def run(name, folder):
         if name in SANITIZERS:
-            return run_tests("test_recurrences.py", **build_for_host(plain, name, folder))
-        return run_tests(f"test_{name}.py", AELFAST_EMULATE="triton")
+            files = ["test_recurrences.py", *(["test_health.py"] if name != "thread" else [])]
+            return run_tests(files, "-x", **build_for_host(plain, name, folder))
+        return run_tests([f"test_{name}.py"], "-x", AELFAST_EMULATE="triton")
 
     with ThreadPoolExecutor() as pool:
         yield {name: pool.submit(run, name, tmp_path_factory.mktemp("run")) for name in wanted}
 
 
-@pytest.mark.parametrize("name", ["sweeps", "packed", *SANITIZERS])
+@pytest.mark.parametrize("name", ["sweeps", *SANITIZERS])
 def test_emulated(runs, name):
     result = runs[name].result()
-    assert result.returncode == 0, result.stdout[-8000:] + result.stderr[:8000]
+    assert_passed(result)
     assert "skipped" not in result.stdout

@@ -1,14 +1,24 @@
 """The CUDA scan and rollout, through the ops."""
 
+from functools import partial
+
 import pytest
 import torch
+from torch import nn
 
-from aelfast.kernels import packing
-from aelfast.kernels.gpu import launch
+from aelfast.kernels.gpu import tilings
+from aelfast.nn import AELDecoder
 from tests.accuracy import with_gradients
-from tests.gpu.checks import DTYPES, check_rollout, check_scan, rollout_inputs, run_rollout, scan_problem
+from tests.gpu.checks import (
+    DTYPES,
+    check_rollout,
+    check_scan,
+    normal,
+    rollout_inputs,
+    run_rollout,
+    scan_problem,
+)
 from tests.gpu.conftest import EMULATED
-from tests.ops import test_packed as packed
 
 
 def ragged(batch, steps):
@@ -18,11 +28,11 @@ def ragged(batch, steps):
 @pytest.mark.parametrize("reverse", [False, True], ids=["forward", "reverse"])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_scan_with_several_sequences_to_a_block(device, dtype, reverse):
-    check_scan(ragged(2 * launch.card(device).processors + 1, 4), 21, dtype, device, reverse=reverse)
+    check_scan(ragged(2 * tilings.card(device.index).processors + 1, 4), 21, dtype, device, reverse=reverse)
 
 
 def test_scan_with_more_blocks_than_processors(device):
-    check_scan(ragged(8 * launch.card(device).processors + 3, 3), 70, torch.bfloat16, device)
+    check_scan(ragged(8 * tilings.card(device.index).processors + 3, 3), 70, torch.bfloat16, device)
 
 
 @pytest.mark.parametrize(
@@ -38,7 +48,7 @@ def test_scan_with_more_steps_than_one_upload_holds(device):
 
 @pytest.mark.parametrize(("dtype", "reverse"), [*zip(DTYPES, [True, False, False], strict=True)], ids=str)
 def test_attention(device, dtype, reverse):
-    lengths = ragged(launch.card(device).processors + 2, 3)
+    lengths = ragged(tilings.card(device.index).processors + 2, 3)
     check_scan(
         lengths, 19, dtype, device, attention_width=35, positions=37 if reverse else 5, reverse=reverse
     )
@@ -49,7 +59,7 @@ def test_attention_at_the_papers_widths(device):
 
 
 def test_scan_takes_any_strides_and_keeps_a_nan_in_its_sequence(device):
-    batch = 2 * launch.card(device).processors
+    batch = 2 * tilings.card(device.index).processors
     inputs, ours, _ = scan_problem([2] * batch, 8, torch.bfloat16, device, 8, 3)
     clean = with_gradients(ours, inputs)
     inputs[0][0, 3] = torch.nan
@@ -72,23 +82,31 @@ def test_rollout_at_the_papers_widths(device):
     check_rollout(inputs, noise, torch.tensor([2, 1, 2], device=device))
 
 
-@pytest.mark.parametrize("kind", ["long-tailed", "spike"])
-def test_packed_rollout(device, kind, monkeypatch):
-    monkeypatch.setattr(packing, "FEWEST_WORDS", 1000)
-    decoder = packed.make_decoder(kind, device, words=1400)
-    packed.check(decoder, packed.inputs(3, device), 2, torch.tensor([2, 1, 2]))
+def test_a_packed_rollout_is_an_exact_copy(device):
+    cell, projection, embedding = nn.GRUCell(12, 20), nn.Linear(20, 90), nn.Embedding(90, 12)
+    decoder = AELDecoder(cell, projection, embedding).requires_grad_(False).to(device, torch.bfloat16)
+    inputs = [normal(3, width, like=cell.weight_ih) for width in (12, 20)]
+    plain, packed = (with_gradients(partial(each, steps=2), inputs) for each in (decoder, decoder.packed()))
+    assert all(map(torch.equal, plain, packed))
+
+
+def test_rollout_with_more_splits_than_a_merge_reads_at_once(device, pretend):
+    pretend(processors=170)
+    inputs, noise = rollout_inputs(1, 1, 170 * 64, 8, 8, torch.bfloat16, device, "flat")
+    inputs[8][-100] = 8
+    check_rollout(inputs, noise, torch.tensor([1], device=device))
 
 
 def test_rollout_splits_the_vocabulary_anew_as_rows_finish(device, pretend):
     pretend(processors=10)
-    inputs, noise = rollout_inputs(67, 3, 330, 16, 12, torch.float32, device, "sharp")
-    check_rollout(inputs, noise, torch.tensor([1] * 64 + [2, 1, 2], device=device))
+    inputs, noise = rollout_inputs(131, 3, 330, 16, 12, torch.float16, device, "sharp")
+    check_rollout(inputs, noise, torch.tensor([1] * 128 + [2, 1, 2], device=device))
 
 
 def test_rollout_sees_tables_that_changed_or_moved_without_a_new_graph(device):
     from aelfast.kernels.gpu.extension import module
 
-    inputs, noise = rollout_inputs(2, 2, 40, 8, 8, torch.float32, device)
+    inputs, noise = rollout_inputs(2, 2, 40, 8, 8, torch.float16, device)
     lengths = torch.tensor([2, 2], device=device)
     first = run_rollout(inputs, noise, lengths)[0]
     kept, graphs = first.clone(), module.cached_graphs()
@@ -114,7 +132,7 @@ def test_rollout_joins_the_callers_capture(device, monkeypatch):
     from aelfast.kernels.gpu import extension
     from tests.gpu.emulation import runtime
 
-    inputs, noise = rollout_inputs(2, 2, 40, 8, 8, torch.float32, device)
+    inputs, noise = rollout_inputs(2, 2, 40, 8, 8, torch.float16, device)
     lengths, call, pool = torch.tensor([2, 1], device=device), extension.call, []
     # A real capture's memory pool keeps its temporaries.
     monkeypatch.setattr(extension, "call", lambda *args, **named: pool.append(named) or call(*args, **named))

@@ -11,11 +11,12 @@ from hypothesis import strategies as st
 
 import aelfast
 from aelfast.kernels import reference
-from aelfast.kernels.gpu import sweeps
+from aelfast.kernels.gpu import blocked, sweeps
 from aelfast.kernels.interface import Tables
 from tests.accuracy import SHAPES, assert_accurate, error, problem, with_gradients
 from tests.gpu.checks import DTYPES, check_embedding, check_loss, check_sample, check_topk, log_softmaxes
 
+ROW_KERNELS = {"softmax_rows", "softmax_backward_rows", "loss_rows", "summary_rows"}
 LAYOUTS = {
     "contiguous": lambda t: t,
     "transposed": lambda t: t.t().contiguous().t(),
@@ -24,6 +25,8 @@ LAYOUTS = {
     "every other": lambda t: t.repeat_interleave(2, -1)[..., ::2],
 }
 
+both_paths = pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)  # Float32 never stays on chip.
+on_and_off_chip = pytest.mark.parametrize("width", [32, 320])
 
 # Hypothesis would repeat most of one example's values in the next. With few examples, a seed goes further.
 seeds = st.integers(0, 2**32)
@@ -79,18 +82,40 @@ def test_chosen_words_are_accurate(device, seed, k):
 
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_papers_widths(device, dtype, shape):
+def test_papers_widths(device, launched, dtype, shape):
     hidden, weight, embedding, bias = problem(shape=shape, dtype=dtype, device=device)
     check_embedding([hidden, weight, embedding, bias])
     check_loss([hidden, weight, bias], targets(5, 1003, device), reduction="none")
+    assert launched & ROW_KERNELS == (ROW_KERNELS - {"summary_rows"} if dtype == torch.float32 else set())
 
 
-@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
-def test_widths_too_large_to_stay_on_chip(device, dtype):
-    hidden, weight, embedding, bias = problem(66, 150, 512, 500, dtype=dtype, device=device)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_widths_too_large_to_stay_on_chip(device, launched, monkeypatch, dtype):
+    monkeypatch.setattr(blocked, "BLOCK_BYTES", 1)
+    monkeypatch.setattr(blocked, "FULL_ROWS", 16)  # The last block has three rows.
+    hidden, weight, embedding, bias = problem(19, 151, 1100, 500, dtype=dtype, device=device)
+    check_embedding([hidden, weight, embedding, bias], 0.7)
+    check_loss([hidden, weight, bias], targets(19, 151, device), label_smoothing=0.1)
+    check_topk(hidden, weight, bias, 4)
+    check_sample(hidden, weight, bias, 0.7)
+    assert launched >= ROW_KERNELS and not any(name.endswith("_sweep") for name in launched)
+
+
+def test_rows_longer_than_a_row_kernel_reads_at_once(device):
+    hidden, weight, embedding, bias = problem(2, 17_001, 320, 320, dtype=torch.bfloat16, device=device)
+    bias[16_999] = 5
     check_embedding([hidden, weight, embedding, bias])
-    check_loss([hidden, weight, bias], targets(66, 150, device))
-    check_topk(hidden[:3], weight, bias, 4)
+    check_loss([hidden, weight, bias], torch.tensor([9000, 16_999], device=device))
+    check_topk(hidden.float(), weight.float(), bias.float(), 4)
+
+
+@pytest.mark.parametrize("width", [64, 768])
+def test_large_offset_logits_are_not_rounded(device, width):
+    hidden, weight, _, bias = problem(6, 300, width, 8, dtype=torch.bfloat16, device=device)
+    hidden[:, 0], weight[:, 0], target = 10, -10, torch.arange(6, device=device)
+    losses = aelfast.linear_cross_entropy(hidden, weight, target, linear_bias=bias, reduction="none")
+    stock, exact = (-each[target, target] for each in log_softmaxes(hidden, weight, bias))
+    assert (losses - exact).abs().max() < 1e-3 and (stock - exact).abs().max() > 0.05
 
 
 def test_many_splits_of_words_and_of_rows(device, pretend):
@@ -110,8 +135,9 @@ def test_float32_keeps_the_gradients_of_confident_rows(device):
 
 
 @pytest.mark.parametrize("words", [1, 2, 3])
-def test_tiny_vocabularies_and_one_row(device, words):
-    hidden, weight, embedding, bias = problem(1, words, device=device)
+@both_paths
+def test_tiny_vocabularies_and_one_row(device, words, dtype):
+    hidden, weight, embedding, bias = problem(1, words, dtype=dtype, device=device)
     check_embedding([hidden, weight, embedding, bias])
     check_loss([hidden, weight, bias], torch.tensor([words - 1], device=device))
     check_topk(hidden, weight, bias, words)
@@ -119,14 +145,15 @@ def test_tiny_vocabularies_and_one_row(device, words):
 
 
 @pytest.mark.parametrize("k", [17, sweeps.MAX_K, sweeps.MAX_K + 1])
-def test_large_k(device, k):
-    hidden, weight, _, bias = problem(2, 1003, 24, 8, device=device)
+@both_paths
+def test_large_k(device, k, dtype):
+    hidden, weight, _, bias = problem(2, 1003, 24, 8, dtype=dtype, device=device)
     check_topk(hidden, weight, bias, k)
 
 
 def test_choices_across_batches_of_rows(device, monkeypatch):
     monkeypatch.setattr(sweeps, "SUMMARY_BYTES", 1)
-    hidden, weight, _, bias = problem(67, 70, 8, 8, device=device)
+    hidden, weight, _, bias = problem(131, 70, 8, 8, dtype=torch.bfloat16, device=device)
     check_topk(hidden, weight, bias, 1)
     check_sample(hidden, weight, bias)
 
@@ -179,25 +206,28 @@ def test_a_nan_stays_in_its_row(device, dtype):
         assert after[1].isnan().all() if after.is_floating_point() else ((after >= 0) & (after < 150)).all()
 
 
-def test_ignored_rows_give_zeros_whatever_they_hold(device):
-    hidden, weight, _, bias = problem(3, 150, 40, 24, device=device)
+@both_paths
+def test_ignored_rows_give_zeros_whatever_they_hold(device, dtype):
+    hidden, weight, _, bias = problem(3, 150, 40, 24, dtype=dtype, device=device)
     hidden[1], bias[9] = torch.nan, 100
     target, ones = torch.full((3,), -1, device=device), torch.ones(3, device=device)
     loss, lse, gradients = sweeps.cross_entropy(hidden, weight, bias, target, ones, 0.1, [True] * 3)
     assert not any(zero.any() for zero in (loss, lse, *gradients))
 
 
-def test_half_precision_loses_no_small_gradient(device):
-    hidden, weight, _, bias = problem(130, 300, 32, 32, dtype=torch.float16, device=device)
-    target = targets(130, 300, device).clamp(min=-1)
-    weights = torch.full((130,), 2.0**-40, device=device)
+@on_and_off_chip
+def test_half_precision_loses_no_small_gradient(device, width):
+    hidden, weight, _, bias = problem(66, 300, width, 32, dtype=torch.float16, device=device)
+    target = targets(66, 300, device).clamp(min=-1)
+    weights = torch.full((66,), 2.0**-40, device=device)
     tiny = sweeps.cross_entropy(hidden, weight, bias, target, weights, 0.0, [True] * 3)[2]
     plain = sweeps.cross_entropy(hidden, weight, bias, target, weights * 2.0**56, 0.0, [True] * 3)[2]
     assert all(error(a.double() * 2.0**56, b.double()) < 1e-6 for a, b in zip(tiny, plain, strict=True))
 
 
-def test_half_precision_keeps_probabilities_below_its_range(device):
-    hidden, weight, embedding, bias = problem(5, 300, 32, 32, "flat", torch.float16, device)
+@on_and_off_chip
+def test_half_precision_keeps_probabilities_below_its_range(device, width):
+    hidden, weight, embedding, bias = problem(5, 300, width, width, "flat", torch.float16, device)
     bias[0], embedding[0] = 18, 0  # What is left has probabilities of 1e-8, and is all of the result.
     tables, grad = Tables(weight, embedding, bias, 1.0), embedding[1:6] * 4096
     leaf = hidden.double().requires_grad_()
@@ -230,8 +260,9 @@ def test_float32_tables_under_autocast(device, rows, count):
     )
 
 
-def test_each_subset_of_gradients_and_no_input_is_written(device):
-    hidden, weight, embedding, bias = problem(3, 40, 16, 16, dtype=torch.bfloat16, device=device)
+@on_and_off_chip
+def test_each_subset_of_gradients_and_no_input_is_written(device, width):
+    hidden, weight, embedding, bias = problem(3, 40, width, width, dtype=torch.bfloat16, device=device)
     tables, target = Tables(weight, embedding, bias, 0.5), torch.tensor([1, -1, 39], device=device)
     soft, grad, weights = (
         sweeps.soft_embed(hidden, tables),

@@ -1,15 +1,21 @@
-"""tools/gpu_check.py and tools/gpu_kit.py, as far as they go without a GPU or a network."""
+"""The GPU's tools, as far as they go without a GPU or a network."""
 
 import gzip
 import json
 import os
+import re
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import pytest
+import torch
 
-from tools import gpu_check, gpu_kit
+from aelfast.doctor import timing
+from aelfast.kernels.gpu import blocked, merge, sweeps, tiles, tilings
+from tests.gpu.compiler import CARDS
+from tools import gpu_check, gpu_kit, gpu_tilings
 
 
 @pytest.fixture
@@ -59,6 +65,52 @@ def test_parts_run_apart_share_one_record(work, monkeypatch):
         "good": True,
         "bad": False,
     }
+
+
+def test_all_the_parts_of_a_call_share_one_deadline(work, monkeypatch, capsys):
+    deadlines, clock = [], iter(range(0, 10_000, 200))
+    monkeypatch.setattr(gpu_check, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+    monkeypatch.setattr(gpu_check, "describe_machine", lambda: {"gpu": "none"})
+
+    def part(deadline):
+        deadlines.append(deadline)
+        return {"passed": True}
+
+    assert set(gpu_check.FIRST_CALL) < set(gpu_check.parts())
+    monkeypatch.setattr(gpu_check, "build", part)
+    monkeypatch.setattr(gpu_check, "parts", lambda: dict.fromkeys(gpu_check.FIRST_CALL, part))
+    monkeypatch.setattr(sys, "argv", ["gpu_check.py", "--out", str(work)])
+    with pytest.raises(SystemExit, match="1"):
+        gpu_check.main()
+    assert (
+        deadlines == [gpu_check.CALL_SECONDS] * 3 and "headline: FAILED to start" in capsys.readouterr().out
+    )
+
+
+def test_each_word_of_the_core_selection_finds_a_test():
+    *files, _, words = gpu_check.CORE_TESTS
+    sources = "".join((gpu_check.ROOT / name).read_text() for name in files)
+    names = " ".join(re.findall(r"def (test_\w+)", sources))
+    assert [each for each in words.split(" or ") if each.split()[0] not in names] == []
+
+
+def test_the_sweep_of_tilings_tries_each_and_cublas(monkeypatch):
+    shapes = []
+    monkeypatch.setattr(gpu_tilings, "WORDS", 100)
+    monkeypatch.setattr(gpu_tilings, "REPEATS", 1)
+    monkeypatch.setattr(timing, "alone", lambda work, device: len(work()))
+    monkeypatch.setattr(tilings, "card", lambda device: CARDS["sm_90"])
+    for module in (sweeps, blocked, merge, tiles):
+        monkeypatch.setattr(
+            module, "launch", lambda kernel, *args: shapes.append((kernel.fn.__name__, args[3:]))
+        )
+    device = torch.device("cpu")
+    for _, sweep in gpu_tilings.passes(device):
+        shapes.clear()
+        *tried, last = (name for name, _, _ in gpu_tilings.trials(sweep, device))
+        launched = {rest[0][-3:] for name, rest in shapes if name.endswith("_sweep")}
+        assert len(launched) == len(tried) > 1 and last == "cuBLAS"
+        assert any(name.endswith("_rows") for name, _ in shapes)
 
 
 def test_a_kit_over_the_limit_leaves_the_last_one(tmp_path, monkeypatch):
