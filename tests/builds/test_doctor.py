@@ -10,8 +10,9 @@ import torch
 
 from aelfast import kernels
 from aelfast.cli import main
-from aelfast.doctor import checks
+from aelfast.doctor import checks, conditions, speed
 from aelfast.kernels import parts
+from aelfast.kernels.gpu import health
 from tests.builds.remote import ROOT
 
 needs_native = pytest.mark.skipif(not kernels.HAS_NATIVE, reason="needs the native back end")
@@ -30,9 +31,29 @@ def test_every_op_is_native_and_right(capsys, monkeypatch):
     assert all("C++" in line and line.endswith("ok") for line in lines)
 
 
+@needs_native
+@pytest.mark.parametrize("spoilt", [False, True])
+def test_the_table_of_speeds_and_errors(capsys, monkeypatch, spoilt):
+    cases = [case._replace(rows=9) for case in speed.CASES[speed.PAPER]]
+    monkeypatch.setattr(speed, "CASES", {speed.Shape(301, 24, 16): cases})
+    monkeypatch.setattr(speed, "SECONDS_A_CASE", 0.0)
+    monkeypatch.setattr(speed, "HEAP_BYTES", 1)
+    monkeypatch.setattr(conditions, "arrange", lambda: None)  # It would change this process for good.
+    monkeypatch.setattr(checks, "devices", lambda: [torch.device("cpu")])
+    monkeypatch.setattr(checks, "check", lambda device: [])
+    if spoilt:
+        monkeypatch.setattr("aelfast.linear_topk", lambda hidden, *_: (hidden[:, :10], None))
+    assert main(["doctor", "--speed"]) == spoilt
+    table = capsys.readouterr().out.partition("times stock\n")[2].splitlines()
+    assert [line[2:30].strip() for line in table] == [case.name for case in cases]
+    assert [line.endswith("FAILED") for line in table] == [spoilt and "topk" in line for line in table]
+    assert all(float(number) > 0 for line in table for number in line[30:].split()[:6])
+
+
 @pytest.mark.gpu
 def test_every_op_is_right_on_the_gpu():
     assert [check for check in checks.check(torch.device("cuda")) if not check.passed] == []
+    assert not any(health.FAULTS.values())
 
 
 @needs_native
