@@ -94,6 +94,11 @@ FORMS = {
     "parlai-saved.txt": table(
         [("text:context",), *((f"text:{q}", f"labels:{r}") for q, r in PAIRS)], delimiter="\t"
     ),
+    "persona.txt": "1 your persona: I ski.\n"
+    + "".join(f"{n} {q}\t{r}\t\ta|b\n" for n, (q, r) in enumerate(PAIRS, 2)),
+    "owned.jsonl": lines(
+        {"speaker": "Bo", "messages": chat(("user", q), ("assistant", r))} for q, r in PAIRS
+    ),
     "log.csv": table([LOG_NAMES, *LOG]),
     "interleaved.csv": table([("Our chats",), LOG_NAMES, *LOG[::2], (), *LOG[1::2]], delimiter=";"),
     "log.tsv": table([LOG_NAMES, *LOG], delimiter="\t"),

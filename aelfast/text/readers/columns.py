@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from aelfast.text.readers.options import ReadOptions
 
 # As `_key` spells them. Among a log's columns, the earlier name is preferred.
-_NAMES = {
+NAMES = {
     "query": """q query question prompt input instruction context source src post utterance request message
         user human customer text userinput usermessage inputtext sourcetext questiontext 질문 问题 问 提问""",
     "response": """a response reply answer completion output target tgt trg assistant bot chatbot agent gpt
@@ -20,7 +20,6 @@ _NAMES = {
     "order": """turn turnid turnindex turnnumber utteranceid utteranceidx messageindex seq
         timestamp createdat sentat datetime time date""",
 }
-NAMES = {role: names.split() for role, names in _NAMES.items()}
 # These often name something else, such as a passage or an author, so any other name wins over them.
 _VAGUE = frozenset(["context", "text", "source", "user", "customer", "agent", "bot", "target", "name"])
 _PAIR = "; if a row is a pair, choose two with --query-column and --response-column"
@@ -64,7 +63,7 @@ class Layout:
         if chosen:
             exact = [index for index, name in enumerate(self.names) if name == chosen]
             return exact or [index for index, key in keys if key and key == _key(chosen)]
-        found = [index for name in NAMES[role] for index, key in keys if key == name]
+        found = [index for name in NAMES[role].split() for index, key in keys if key == name]
         return [index for index in found if self._keys[index] not in _VAGUE or role == "text"] or found
 
     def _problem(self) -> str | None:

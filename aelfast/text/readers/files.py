@@ -6,7 +6,7 @@ import io
 import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain, islice, repeat
@@ -38,12 +38,11 @@ def too_long(place: str) -> UserError:
 
 def read_bytes(path: Path | None) -> Iterator[bytes]:
     """The file or standard input in pieces, as they arrive, through gzip if it is compressed."""
-    with ExitStack() as stack:
-        raw = cast(io.BufferedReader, stack.enter_context(path.open("rb")) if path else sys.stdin.buffer)
+    with path.open("rb") if path else nullcontext(cast(io.BufferedReader, sys.stdin.buffer)) as raw:
         if path is None or not raw.peek(2).startswith(b"\x1f\x8b"):
             yield from iter(lambda: raw.read1(_CHUNK), b"")
             return
-        stream, stored, expanded = stack.enter_context(gzip.open(raw)), path.stat().st_size, 0
+        stream, stored, expanded = gzip.GzipFile(fileobj=raw), path.stat().st_size, 0
         try:
             while chunk := stream.read(_CHUNK):
                 expanded += len(chunk)

@@ -11,9 +11,8 @@ from aelfast.text.readers.dialogue import Dialogues
 from aelfast.text.readers.files import Input
 
 SUFFIXES = ("src", "tgt", "trg", "source", "target")
-
-_SOURCE_WORDS = {*NAMES["query"], "from", "enc", "in", "x"}
-_TARGET_WORDS = {*NAMES["response"], "r", "to", "dec", "out", "y", "dst"}
+_SOURCE_WORDS = {*NAMES["query"].split(), "from", "enc", "in", "x"}
+_TARGET_WORDS = {*NAMES["response"].split(), "r", "to", "dec", "out", "y", "dst"}
 
 
 def _words(path: Path) -> list[str]:

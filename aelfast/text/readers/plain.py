@@ -9,6 +9,7 @@ from aelfast.text.readers.files import Input
 
 END_OF_TURN = "__eou__"  # DailyDialog's, in place of a tab
 PARLAI = re.compile(r'(?m)^(?=(?:.*\t)?"?text:)(?:.*\t)? ?"?(?:labels|eval_labels|episode_done):')
+NUMBERED = re.compile(r"(?=(?s:.*)\t)1 .*\n+2 .*\n+3 .*\n+[14] ")  # its older form, as in Persona-Chat
 _TIME = r"\[?\d[\d/.:, -]{3,24}(?:\s?[AaPp][Mm])?\]?[ -]{0,3}"
 _SPEAKER = re.compile(rf"\s*(?:{_TIME})?<?([^\W\d_][\w .#-]{{0,23}}?)\s*(?:[:>]\s|:$|：|:(?=[^\x00-\x7f]))")
 _TABLE = re.compile(rf' {END_OF_TURN} ?"(?:[\t,;]|$)| {END_OF_TURN}[,;"]')  # as a spreadsheet saves it
@@ -56,9 +57,8 @@ def marks_turns(file: Input) -> bool:
 def _turns_of(line: str) -> list[str]:
     """DailyDialog's turns may stand between columns of ids and labels, and below a header."""
     cells = [cell.rstrip() for cell in line.split("\t") if any(map(str.isalpha, cell))]
-    if not (marked := [cell for cell in cells if END_OF_TURN in cell]):
-        return [line]
-    cells = marked if marked[-1].endswith(END_OF_TURN) else cells
+    marked = [cell for cell in cells if END_OF_TURN in cell]
+    cells = cells if marked and not marked[-1].endswith(END_OF_TURN) else marked or [line]
     return [turn for cell in cells for turn in cell.removesuffix(END_OF_TURN).split(END_OF_TURN)]
 
 
@@ -96,6 +96,7 @@ def read_turns(file: Input) -> Dialogues:
 def read_parlai(file: Input) -> Dialogues:
     """An example a line, as `name:value` fields between tabs. Of several labels, the first is taken."""
     for number, line in file.filled_lines():
+        line = re.sub(r"^\d+ (.*?)\t", r"text:\1\tlabels:", line)
         cells = (cell[1:-1].replace('""', '"') if cell[:1] == '"' else cell for cell in line.split("\t"))
         fields = dict(cell.strip().partition(":")[::2] for cell in cells)
         query = re.sub(r"^.*persona: .*?(?:\\n|$)|^__SILENCE__$", "", fields.get("text", ""))

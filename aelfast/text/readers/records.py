@@ -42,12 +42,12 @@ def _contents(record: dict[str, Any], layout: Layout, key: str | None) -> list[t
     columns = all(isinstance(cell, dict) and cell.keys() == labels.keys() for _, cell in fields)
     if known and columns and not labels.keys() & {"content", "value", "text"}:  # pandas' default
         return [("", [{name: column[label] for name, column in fields} for label in labels])]
-    who = fields[layout.speaker[0]][1] if layout.speaker and layout.text else None
-    alone = len(who) == 1 if isinstance(who, list) else "speaker" in record
-    if (layout.is_pair and not layout.vague) or (who and (alone or key in _TURNS)):
-        return []
     lists: list[tuple[str, Any]] = [(name, value) for name, value in fields if isinstance(value, list)]
-    objects = [f for f in lists if all(type(item) is dict and "type" not in item for item in f[1])]
+    objects = [f for f in lists if f[1] and all(type(item) is dict and "type" not in item for item in f[1])]
+    who = layout.speaker and layout.text and fields[layout.speaker[0]][1]
+    alone = who and (key in _TURNS or (len(who) == 1 if isinstance(who, list) else "speaker" in record))
+    if (layout.is_pair and not layout.vague) or (alone and fields[layout.text[0]] not in objects):
+        return []
     found = [f for f in lists if f[0] in _CONVERSATIONS] or [f for f in objects if f[0] in _MAYBE_TURNS]
     if not found and not known:
         nested = [(name, value) for name, value in fields if isinstance(value, list | dict)]

@@ -125,7 +125,7 @@ def _detect(file: Input) -> str:
     text = next(read_text(file.path, file.options.encoding), "")[:10_000].replace("\r", "\n").lstrip()
     if subtitles.MARKER.match(text) or suffix in ("srt", "vtt"):
         return "subtitles"
-    if plain.PARLAI.search(text):
+    if plain.PARLAI.search(text) or (plain.NUMBERED.match(text) and not stated):
         return "parlai"
     if stated or suffix in _SUFFIXES or suffix in parallel.SUFFIXES:
         return stated or _SUFFIXES.get(suffix, "lines")
@@ -143,10 +143,6 @@ def _detect(file: Input) -> str:
     return "yaml" if filled[0].rstrip() in ("categories:", "conversations:") else "lines"
 
 
-def _parallel(source: Path, target: Path) -> Source:
-    return Source(f"{source} + {target}", "parallel", (source, target))
-
-
 def _pair_up(sources: list[Source], options: ReadOptions) -> list[Source]:
     """Settle each file of bare lines as one side of a parallel corpus, or as conversations."""
     given = [source.paths[0] for source in sources if source.format in ("lines", "tsv", "conversations")]
@@ -156,7 +152,7 @@ def _pair_up(sources: list[Source], options: ReadOptions) -> list[Source]:
     for path in bare:  # a side's partner may be in its folder, so that `--valid dev.src` names both
         beside = filter(Path.is_file, path.parent.iterdir()) if path in sides else ()
         if pair := parallel.with_partner(path, given) or parallel.with_partner(path, beside):
-            settled.update(dict.fromkeys(map(Path.resolve, pair), _parallel(*pair)))
+            settled |= {side.resolve(): Source(" + ".join(map(str, pair)), "parallel", pair) for side in pair}
     unpaired = [path for path in bare if path.resolve() not in settled]
     for path in unpaired:
         settled[path.resolve()] = Source(str(path), "turns", (path,))
@@ -174,7 +170,8 @@ def _pair_up(sources: list[Source], options: ReadOptions) -> list[Source]:
 def find_sources(data: Paths, options: ReadOptions, language: str = "en") -> list[Source]:
     names = as_list(data)
     if options.format == "parallel" and len(names) > 1:
-        return [_parallel(*pair) for pair in parallel.in_twos([existing_file(name) for name in names])]
+        pairs = parallel.in_twos([existing_file(name) for name in names])
+        return [Source(" + ".join(map(str, pair)), "parallel", pair) for pair in pairs]
     sources = []
     for name in names:
         if name == "demo" and not Path(name).is_file():

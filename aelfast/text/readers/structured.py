@@ -4,7 +4,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator
-from itertools import islice
+from itertools import count, islice
 from typing import Any, cast
 
 import yaml
@@ -63,22 +63,21 @@ def json_records(file: Input) -> Iterator[tuple[int, Any]]:
                 raise file.error(line, f"has a record over the limit of {MAX_RECORD:,} characters") from None
             if cut_off and (more := "".join(islice(pieces, 1 + (len(text) - at) // 500_000))):
                 text, start, at = text[at:] + more, 0, 0  # it grows by half, so parsing stays linear
-            elif token or array:
-                line += text.count("\n", at, error.pos)
-                raise file.error(line, f"is not valid JSON ({error.msg.removesuffix(' at')})") from None
-            else:
+                continue
+            if not token and not array:
                 return
-        else:
-            yield line, value
+            line += text.count("\n", at, error.pos)
+            raise file.error(line, f"is not valid JSON ({error.msg.removesuffix(' at')})") from None
+        yield line, value
 
 
-def _yaml_text(file: Input, source: str, node: Any) -> str | UserError:
+def _yaml_text(file: Input, source: str, aliases: set[str], node: Any) -> str | UserError:
     """A scalar with what only looks like a tag, an anchor or a comment; or the error, should it be used."""
     written = source[node.start_mark.index : node.end_mark.index]
     marked = re.match(r"!(?!!(str|int|float|bool|null)\s)|&(\S+)", written)
-    text = written if marked and not (marked[2] and f"*{marked[2]}" in source) else node.value
+    text = written if marked and marked[2] not in aliases and not node.style else node.value
     if node.style or not (comment := _COMMENT.match(source, node.end_mark.index)):
-        return node.value if node.style else text
+        return text
     if comment[1] or text.endswith((".", "?", "!")):
         return text + comment[0] if comment[1] else text
     problem = "has a # that may be text or a comment; quote the turn, or put two spaces before a comment"
@@ -87,6 +86,7 @@ def _yaml_text(file: Input, source: str, node: Any) -> str | UserError:
 
 def yaml_records(file: Input) -> Iterator[tuple[int, Any]]:
     source = file.text()
+    aliases = set(re.findall(r"\*([\w-]+)", source))
     room, line, nodes, depth = len(source) + _MAX_ALIASED, 1, 0, 0
 
     def build(node: Any, level: int = 1, key: str = "conversations") -> Any:
@@ -95,7 +95,7 @@ def yaml_records(file: Input) -> Iterator[tuple[int, Any]]:
         if room < 0:
             raise file.error(line, f"is what aliases repeat over the limit of {_MAX_ALIASED:,} characters")
         if isinstance(node, yaml.ScalarNode):
-            return _yaml_text(file, source, node)
+            return _yaml_text(file, source, aliases, node)
         if level > MAX_DEPTH:
             raise file.error(line, _TOO_DEEP)
         if isinstance(node, yaml.MappingNode):
@@ -130,7 +130,7 @@ def yaml_records(file: Input) -> Iterator[tuple[int, Any]]:
 
 def parquet_records(file: Input) -> Iterator[tuple[int, Any]]:
     arrow, parquet = (require(module, "parquet", "Parquet") for module in ("pyarrow", "pyarrow.parquet"))
-    row, expanded, stored = 1, 0, file.path.stat().st_size
+    expanded, stored, rows = 0, file.path.stat().st_size, count(1)
     try:
         with parquet.ParquetFile(file.path) as table:
             groups = map(table.metadata.row_group, range(table.metadata.num_row_groups))
@@ -138,7 +138,6 @@ def parquet_records(file: Input) -> Iterator[tuple[int, Any]]:
             for batch in table.iter_batches(batch_size=256):  # a dictionary's one value can fill every row
                 expanded += batch.nbytes
                 check_expansion(file.path, stored, expanded)
-                yield from enumerate(batch.to_pylist(), row)
-                row += len(batch)
+                yield from ((next(rows), record) for record in batch.to_pylist())
     except (arrow.ArrowException, OSError, UnicodeError) as error:
         raise UserError(f"{file.path} is not a readable Parquet file ({error})") from error

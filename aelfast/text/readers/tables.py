@@ -17,7 +17,6 @@ from aelfast.text.readers.files import MAX_LINE, Input, check_expansion, sample
 from aelfast.text.readers.plain import holds_only_turns
 
 Row = tuple[int, list[str]]  # the line where it starts, and its cells
-
 _TITLE_ROWS = 20
 _QUOTED_CELLS = re.compile(r'(?:(?:"(?:[^"]|"")*+"|[^"\t\n]*+)[\t\n])*+')
 _OPEN_CELL = re.compile(r'"(?:[^"]|"")*+')
