@@ -91,10 +91,10 @@ class Likelihood(Stage):
         return [self.phase(self.loss, self.pairs)]
 
     def validates_at(self, step: int, total: int) -> bool:
-        """An exact validation can cost as much as hundreds of sampled steps. It gets a tenth of the work."""
+        """An exact validation can cost as much as hundreds of sampled steps. It gets 5% of the work."""
         if not self.sampled or self.settings.validate_every:
             return super().validates_at(step, total)
-        gap, epoch = 10 * self._validation_steps, self.pairs.steps_per_epoch(self.settings.batch_size)
+        gap, epoch = 20 * self._validation_steps, self.pairs.steps_per_epoch(self.settings.batch_size)
         if (
             step > epoch
         ):  # Once the pairs repeat, the model may overfit, and its best point must not be missed.
