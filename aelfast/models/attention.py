@@ -9,6 +9,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from aelfast.models.config import ModelConfig
 from aelfast.models.generator import EMBEDDING_STD, Generator, State, TiedProjection
+from aelfast.models.linear import Linear
 from aelfast.models.sequences import lengths_of, pack_as, pad, with_data
 from aelfast.models.syllables import SyllableCNN
 from aelfast.nn import GRU, AttentionGRU, Rollout
@@ -40,7 +41,7 @@ class AttentionSeq2Seq(Generator):
         self.encoder = GRU(width, hidden, bidirectional=True)
         self.bridge = nn.Linear(2 * hidden, hidden)
         self.decoder = AttentionGRU(width, hidden, self.memory_size, hidden)
-        self.readout = nn.Linear(hidden + self.memory_size, 2 * width)
+        self.readout = Linear(hidden + self.memory_size, 2 * width)
         self.projection = TiedProjection(self.embedding)
 
     @torch.no_grad()

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from aelfast.errors import UserError
 from aelfast.models.config import ModelConfig
+from aelfast.models.linear import Linear
 from aelfast.models.sequences import within
 
 # What a boundary mark adds to the filters that it anchors: several times any syllable's share.
@@ -24,13 +25,13 @@ class SyllableCNN(nn.Module):
         if self.size > config.embedding_size:
             raise UserError(f"model.syllable_size ({self.size}) is above model.embedding_size")
         self.convolutions = nn.ModuleList(
-            nn.Linear(window * (self.size + 2), filters)
+            Linear(window * (self.size + 2), filters)
             for window, filters in enumerate(config.syllable_filters, 1)
         )
         width = sum(config.syllable_filters)
-        self.transform, self.gate = nn.Linear(width, width), nn.Linear(width, width)
+        self.transform, self.gate = Linear(width, width), Linear(width, width)
         same = width == config.embedding_size
-        self.resize = nn.Identity() if same else nn.Linear(width, config.embedding_size)
+        self.resize = nn.Identity() if same else Linear(width, config.embedding_size)
 
     def forward(self, syllables: Tensor, lengths: Tensor) -> Tensor:
         """Vectors (N, D) for the words whose embedded `syllables` (N, L, S) end at `lengths` (N,)."""

@@ -84,7 +84,7 @@ class AttentionGRU(nn.Module):
 
         outputs, _, weights = self._scan(_gather(inputs.transpose(0, 1), rows), sizes, state, memory, order)
         states, weights = (_spread(part, rows, steps, batch).transpose(0, 1) for part in (outputs, weights))
-        if lengths is not None:
+        if lengths is not None and (rows is None or lengths.min() < 1):  # Else only zeros lie past them.
             states, weights = (
                 torch.where(_within(lengths, steps)[..., None], part, 0.0) for part in (states, weights)
             )

@@ -106,9 +106,10 @@ def _values_gradient(weights: Tensor, d_projected: Tensor, sizes: Tensor, order:
         return (weights.permute(1, 2, 0).to(d_projected.dtype) @ d_projected.transpose(0, 1))[order.argsort()]
     sequence, sizes = order.argsort()[:, None], sizes.to(order.device, non_blocking=True)
     running = sequence < sizes
-    rows = (sizes.cumsum(0) - sizes + sequence) * running
+    # Past its end a sequence reads its own first row, so that a NaN stays in that sequence.
+    rows = (sizes.cumsum(0) - sizes) * running + sequence
     padded = torch.where(running[..., None], weights[rows], 0.0).to(d_projected.dtype)
-    return padded.mT @ torch.where(running[..., None], d_projected[rows], 0.0)
+    return padded.mT @ d_projected.index_select(0, rows.flatten()).unflatten(0, rows.shape)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: _Five) -> None:
