@@ -51,7 +51,8 @@ class Report:
             ]
             if (kind := (file["role"], file["format"])) not in shown:  # once, for a folder of subtitles
                 shown.add(kind)
-                lines += [f"  {query!r} -> {response!r}" for query, response in file["examples"]]
+                examples = ([repr(" ".join(side.split())) for side in pair] for pair in file["examples"])
+                lines += [f"  {query} -> {response}" for query, response in examples]
         origin = "held out" if self.held_out else "given"
         lines.append(
             f"Pairs: {self.train_pairs:,} for training, {self.valid_pairs:,} {origin} for validation"

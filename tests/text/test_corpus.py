@@ -135,7 +135,7 @@ def test_the_data_command_reports_what_was_dropped_and_where(save, capsys):
         "  1 over text.max_length, 8 words (first at line 4)",
         "  1 under text.min_length, 2 words (first at line 5)",
         "  'a b' -> 'c d'",
-        f"  'a b' -> '{'c ' * 9}'",
+        "  'a b' -> 'c c c c c c c c c'",
         "  'a' -> 'b c'",
         f"{valid} (tsv): 2 validation pairs kept, 0 dropped",
         "  'c d' -> 'e f'",
