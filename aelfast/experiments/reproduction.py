@@ -86,6 +86,9 @@ class Reproduction:
     def _compare(self, seed: int, jobs: dict[str, Job], retrieved: list[str]) -> Comparison:
         say(f"Seed {seed}, scoring")
         bots = {name: load(job.out) for name, job in jobs.items()}
+        for name, bot in list(bots.items()):
+            if bot.decoding.best_of:
+                bots[f"{name}, beam {bot.decoding.beam}"] = load(jobs[name].out, best_of=0)
         if (matched := self.study.matched_by_sampling) in bots:
             origin, queries = self.study.systems[matched].origin, [query for query, _ in self.pairs]
             temperature = matching_temperature(bots[origin], queries, dist_2(bots[matched], queries), seed)

@@ -31,6 +31,9 @@ class Study(NamedTuple):
 _MLE = "seq2seq"
 # The published recipe moves slowly, so it gets five times its usual steps.
 _PATIENT = ("ael.min_steps", 5000), ("ael.validate_every", 500)
+_WITHOUT_AEL = ("stages", ["mle", "matcher", "ael"]), ("ael.adversarial_weight", 0)
+# Xu et al. search, so their studies leave the matcher out.
+_BY_BEAM = (("stages", ["mle", "discriminator", "ael"]),)
 
 STUDIES = {
     "xu": Study(
@@ -40,15 +43,25 @@ STUDIES = {
             "mmi-anti": System("mmi-anti", _MLE),
             "adver-regs": System("adver-regs", _MLE),
             "gan-ael-paper": System("gan-ael-paper", _MLE, _PATIENT),
-            "gan-ael": System("gan-ael", _MLE),
+            "gan-ael": System("gan-ael", _MLE, _BY_BEAM),
         },
         matched_by_sampling="gan-ael",
+    ),
+    "relevance": Study(
+        "The relevance of gan-ael's replies",
+        {
+            _MLE: System(_MLE),
+            "gan-ael": System("gan-ael", _MLE),
+            "no-ael-gradient": System("gan-ael", _MLE, _WITHOUT_AEL),
+        },
     ),
     "windows": Study(
         "Xu et al. 2017, Figure 2",
         {_MLE: System(_MLE)}
         | {
-            f"windows-{'-'.join(map(str, windows))}": System("gan-ael", _MLE, (("model.windows", windows),))
+            f"windows-{'-'.join(map(str, windows))}": System(
+                "gan-ael", _MLE, (*_BY_BEAM, ("model.windows", windows))
+            )
             for windows in ([1], [1, 2], [1, 2, 3], [1, 2, 3, 4])
         },
     ),

@@ -148,6 +148,8 @@ class AelConfig(AdversarialConfig):
     noise_variance: Amount = 0.1
     # A generated reply ends at its own end word, or else at the length of the real reply.
     stop_at_end: bool = True
+    # It is also cut at this many times the mean length of the batch's real replies; 0 sets no such limit.
+    longest_rollout: Annotated[float, Range(0, 1000)] = 1.5
     discriminator_every: Positive = 1
     mle_weight: Amount = 14.0
     # The beam's replies are teacher-forced too, with minus this share of `mle_weight`.
@@ -158,6 +160,11 @@ class AelConfig(AdversarialConfig):
     adversarial_weight: Amount = 1.0
     # Ease off as perplexity nears the guard's limit, and put off the beam's end word if replies shorten.
     steering: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (self.adversarial_weight or self.mle_weight):
+            raise UserError("adversarial_weight and mle_weight are both 0, which leaves nothing to train on")
 
 
 @dataclass(frozen=True)

@@ -71,6 +71,15 @@ def test_the_ablation_varies_the_windows(tmp_path):
     assert [Run.open(run).config.model.windows for run in runs] == [(1,), (1, 2, 3)]
 
 
+def test_the_relevance_study_scores_both_ways_of_answering_with_and_without_the_ael(tmp_path):
+    assert main(arguments(tmp_path, "relevance")) == 0
+    found = results(tmp_path)["0"]
+    ways = [found[name]["decoding"]["best_of"] for name in ("gan-ael", "gan-ael, beam 5", "no-ael-gradient")]
+    assert ways == [32, 0, 32] and "TF-IDF retrieval" in found
+    logs = (Run.open(tmp_path / "out/seed-0" / name).log() for name in ("gan-ael", "no-ael-gradient"))
+    assert [any("generator_loss" in record for record in log) for log in logs] == [True, False]
+
+
 def test_kims_systems(tmp_path):
     (tmp_path / "text.txt").write_text("\n".join(SENTENCES))
     assert main(arguments(tmp_path, "kim", "--text", tmp_path / "text.txt")) == 0

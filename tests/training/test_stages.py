@@ -54,7 +54,7 @@ def test_each_player_gets_the_gradient_of_its_own_loss_alone(tmp_path, recipe):
     stepper.add_gradients(stage.phases(4)[0], ROWS)
     found, generator, judge = gradients(stage.networks), stage.generator, stage.discriminator
 
-    fake = stage.rollout(batch)
+    fake = stage.rollout(batch, Totals.of([batch]))
     query = judge.query_features(generator.embedding(batch.query.ids), batch.query.lengths)
     real = judge.reply_features(generator.embedding(batch.reply.ids), batch.reply.lengths)
     generated = judge.reply_features(fake.embeddings, fake.lengths)

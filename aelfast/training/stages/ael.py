@@ -39,34 +39,39 @@ class Ael(Adversarial):
             self.steering.record(perplexity, sum(map(len, replies)) / len(replies), first=first)
 
     def loss(self, batch: Batch, totals: Totals, train_discriminator: bool) -> Losses:
-        settings, fake = self.config.ael, self.rollout(batch)
+        settings = self.config.ael
+        logged = self.contest(batch, totals, train_discriminator) if settings.adversarial_weight else {}
+        loss = settings.adversarial_weight * logged.get("generator_loss", 0)
+        if settings.search_weight:
+            loss = loss + settings.mle_weight * settings.search_weight * self.dullness(batch, totals)
+        loss = self.steering.pressure * loss
+        if settings.mle_weight:
+            logged["nll"] = teacher_forced(self.generator, batch, totals, self.decoder.output)["nll"]
+            loss = loss + settings.mle_weight * logged["nll"]
+        logged["loss"] = loss + logged.get("discriminator_loss", 0)
+        if settings.steering:
+            share = len(batch.query.ids) / totals.pairs
+            logged["pressure"] = logged["loss"].new_full((), self.steering.pressure * share)
+        return logged
+
+    def contest(self, batch: Batch, totals: Totals, train_discriminator: bool) -> Losses:
+        """The generator's loss through the approximate embeddings and, if it is to step, its judge's."""
+        fake = self.rollout(batch, totals)
         with torch.set_grad_enabled(train_discriminator):
             query, real = self.query_features(batch.query), self.reply_features(batch.reply)
         with frozen(self.discriminator):
             generated = self.discriminator.reply_features(fake.embeddings, fake.lengths)
-            if settings.loss == "features":
+            if self.config.ael.loss == "features":
                 per_pair = (real.detach() - generated).float().norm(dim=1)
             else:
                 per_pair = F.softplus(-self.discriminator(query.detach(), generated))
-        loss = per_pair.sum() / totals.pairs
-        logged = {"generator_loss": loss, "length": (fake.lengths - 1).sum() / totals.pairs}
-        loss = settings.adversarial_weight * loss
-        if settings.search_weight:
-            loss = loss + settings.mle_weight * settings.search_weight * self.dullness(batch, totals)
-        if settings.steering:
-            loss = self.steering.pressure * loss
-            logged["pressure"] = loss.new_full((), self.steering.pressure * len(query) / totals.pairs)
-        if settings.mle_weight:
-            logged["nll"] = teacher_forced(self.generator, batch, totals, self.decoder.output)["nll"]
-            loss = loss + settings.mle_weight * logged["nll"]
-        if train_discriminator:
-            logged |= self.judge(query, real, fake, totals)
-            loss = loss + logged["discriminator_loss"]
-        return logged | {"loss": loss}
+        sums = {"generator_loss": per_pair.sum(), "length": (fake.lengths - 1).sum()}
+        logged = {name: total / totals.pairs for name, total in sums.items()}
+        return logged | (self.judge(query, real, fake, totals) if train_discriminator else {})
 
     def discriminator_loss(self, batch: Batch, totals: Totals) -> Losses:
         query, real = self.query_features(batch.query), self.reply_features(batch.reply)
-        return self.judge(query, real, self.rollout(batch), totals)
+        return self.judge(query, real, self.rollout(batch, totals), totals)
 
     def begin(self) -> None:
         super().begin()
@@ -88,8 +93,10 @@ class Ael(Adversarial):
     def memory(self) -> dict[str, Tensor]:
         return {"usage": self.usage.counts, "steering": self.steering.measured}
 
-    def rollout(self, batch: Batch) -> Rollout:
+    def rollout(self, batch: Batch, totals: Totals) -> Rollout:
         most = self.config.model.discriminator_length
+        if ratio := self.config.ael.longest_rollout:
+            most = min(most, math.ceil(ratio * totals.reply_tokens / totals.pairs))
         if self.config.ael.stop_at_end:
             return self.replier(batch.query, min(self.config.decoding.max_length + 1, most), None)
         return self.replier(batch.query, min(batch.reply.ids.shape[1], most), batch.reply.lengths)
