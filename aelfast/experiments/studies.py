@@ -31,7 +31,7 @@ class Study(NamedTuple):
 _MLE = "seq2seq"
 # The published recipe moves slowly, so it gets five times its usual steps.
 _PATIENT = ("ael.min_steps", 5000), ("ael.validate_every", 500)
-_WITHOUT_AEL = ("stages", ["mle", "matcher", "ael"]), ("ael.adversarial_weight", 0)
+_WITHOUT_AEL = ("stages", ["mle", "matcher", "ael"]), ("ael.adversarial_weight", 0), ("ael.matcher_weight", 0)
 # Xu et al. search, so their studies leave the matcher out.
 _BY_BEAM = (("stages", ["mle", "discriminator", "ael"]),)
 

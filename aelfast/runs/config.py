@@ -138,7 +138,7 @@ class AdversarialConfig(StageConfig):
 
 @dataclass(frozen=True)
 class AelConfig(AdversarialConfig):
-    min_steps: Count = 600
+    min_steps: Count = 400
     learning_rate: Rate = 7e-4
     decay: Share = 1.0
     # "fool" is -log D(generated); "features" is the paper's distance between pooled features.
@@ -156,8 +156,10 @@ class AelConfig(AdversarialConfig):
     search_weight: Share = 0.8
     # A word counts by half if the beam has lately used its bigram this often. At 0, all count in full.
     search_count: Amount = 3.0
-    # The weight of `loss`, whose gradient alone goes through the approximate embeddings.
+    # The two terms whose gradients go through approximate embeddings: `loss`, and, after the stage matcher,
+    # the matcher's cosine for sampled replies.
     adversarial_weight: Amount = 1.0
+    matcher_weight: Amount = 30.0
     # Ease off as perplexity nears the guard's limit, and put off the beam's end word if replies shorten.
     steering: bool = True
 

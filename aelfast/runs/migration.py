@@ -24,6 +24,7 @@ ADDED: dict[int, dict[str, Any]] = {
         "training.min_held_out": 0,
         "ael.adversarial_weight": 1.0,
         "ael.longest_rollout": 0.0,
+        "ael.matcher_weight": 0.0,
         "ael.steering": False,
         "guard.margins": 0.0,
         "model.matcher": False,

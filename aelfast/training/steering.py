@@ -10,7 +10,7 @@ from aelfast.runs.config import GuardConfig
 # The generator is measured this many steps apart, on this many validation pairs.
 EVERY, PAIRS = 20, 256
 # The terms that cost perplexity are at full strength until this share of its allowed rise is used.
-FREE_RISE = 0.75
+FREE_RISE = 0.85
 
 
 class Steering:

@@ -10,12 +10,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from aelfast.decoding.rollouts import sample_replies
 from aelfast.decoding.rules import to_tokens
 from aelfast.nn import Rollout
 from aelfast.text.batches import Batch, Tokens
 from aelfast.text.vocabulary import END
 from aelfast.training import steering
 from aelfast.training.cluster import Losses
+from aelfast.training.relevance import Relevance
 from aelfast.training.stages.adversarial import Adversarial, discrimination
 from aelfast.training.stages.base import Phase, Totals
 from aelfast.training.stages.likelihood import teacher_forced
@@ -42,6 +44,9 @@ class Ael(Adversarial):
         settings = self.config.ael
         logged = self.contest(batch, totals, train_discriminator) if settings.adversarial_weight else {}
         loss = settings.adversarial_weight * logged.get("generator_loss", 0)
+        if self.relevance:
+            logged["cosine"] = self.cosine(self.relevance, batch, totals)
+            loss = loss - settings.matcher_weight * logged["cosine"]
         if settings.search_weight:
             loss = loss + settings.mle_weight * settings.search_weight * self.dullness(batch, totals)
         loss = self.steering.pressure * loss
@@ -69,6 +74,14 @@ class Ael(Adversarial):
         logged = {name: total / totals.pairs for name, total in sums.items()}
         return logged | (self.judge(query, real, fake, totals) if train_discriminator else {})
 
+    def cosine(self, relevance: Relevance, batch: Batch, totals: Totals) -> Tensor:
+        """The matcher's mean cosine for sampled replies."""
+        longest = self.longest(self.config.decoding.max_length, totals)
+        sampled = Batch(
+            batch.query, sample_replies(self.generator, self.decoder.output, batch.query, longest)
+        )
+        return relevance.cosines(sampled, relevance.shortlist(totals.parts)).sum() / totals.pairs
+
     def discriminator_loss(self, batch: Batch, totals: Totals) -> Losses:
         query, real = self.query_features(batch.query), self.reply_features(batch.reply)
         return self.judge(query, real, self.rollout(batch, totals), totals)
@@ -77,7 +90,10 @@ class Ael(Adversarial):
         super().begin()
         self.usage = Usage(self.validation.cluster)
         self.steering = steering.Steering(self.config.guard)
-        settings = self.config.ael
+        settings, stages, matcher = self.config.ael, self.config.stages, self.networks.matcher
+        self.relevance = None
+        if matcher and settings.matcher_weight and "matcher" in stages[: stages.index(self.name)]:
+            self.relevance = Relevance(self.generator, matcher)
         with self.validation.cluster.autocast():
             self.replier = self.generator.soft_replier(
                 noise_std=settings.noise_variance**0.5,
@@ -94,12 +110,14 @@ class Ael(Adversarial):
         return {"usage": self.usage.counts, "steering": self.steering.measured}
 
     def rollout(self, batch: Batch, totals: Totals) -> Rollout:
-        most = self.config.model.discriminator_length
-        if ratio := self.config.ael.longest_rollout:
-            most = min(most, math.ceil(ratio * totals.reply_tokens / totals.pairs))
+        most = self.longest(self.config.model.discriminator_length, totals)
         if self.config.ael.stop_at_end:
             return self.replier(batch.query, min(self.config.decoding.max_length + 1, most), None)
         return self.replier(batch.query, min(batch.reply.ids.shape[1], most), batch.reply.lengths)
+
+    def longest(self, limit: int, totals: Totals) -> int:
+        ratio = self.config.ael.longest_rollout
+        return min(limit, math.ceil(ratio * totals.reply_tokens / totals.pairs)) if ratio else limit
 
     def judge(self, query: Tensor, real: Tensor, fake: Rollout, totals: Totals) -> Losses:
         generated = self.discriminator.reply_features(fake.embeddings.detach(), fake.lengths)
