@@ -51,6 +51,7 @@ def comparable_jobs(folder, accumulate):
         "machine.accumulate": accumulate,
         "machine.log_every": 1,
         "matcher.word_dropout": 0,
+        "ael.matcher_weight": 0,
         "ael.noise_variance": 0,
         "ael.guard": False,
     }

@@ -20,7 +20,7 @@ from tests.helpers import train_tiny
 from tests.training.support import changed, gradients, make_stage, records
 
 ROWS = np.array([0, 12, 22, 30, 87])
-QUIET = {"ael.noise_variance": 0.0}
+QUIET = {"ael.noise_variance": 0.0, "ael.matcher_weight": 0.0}
 
 
 def assert_same_gradients(found, expected):
@@ -202,7 +202,7 @@ def test_steering_follows_the_latest_measurement():
     steering = Steering(GuardConfig())
     steering.record(40.0, 10.0, first=True)
     found = []
-    for perplexity, length in [(40.0, 10.0), (30.0, 14.0), (40 * 1.15**0.875, 9.5), (50.0, 3.0)]:
+    for perplexity, length in [(40.0, 10.0), (30.0, 14.0), (40 * 1.15**0.925, 9.5), (50.0, 3.0)]:
         steering.record(perplexity, length, first=False)
         found += [steering.pressure, steering.shortfall]
     assert found == pytest.approx([1, 0, 1, 0, 0.5, 0.5, 0, 1])
