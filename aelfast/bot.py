@@ -48,8 +48,8 @@ class Bot:
     def __init__(self, run: Run, device: torch.device, **decoding: Any) -> None:
         self.run, self.config, self.device = run, run.config, device
         # A run that is still training answers by its beam until its matcher is ready.
-        waiting = {} if "matcher" in run.summary().ended else {"best_of": 0}
-        self.decoding = _override(replace(run.config.decoding, **waiting), decoding)
+        best_of = run.config.decoding.best_of if "matcher" in run.summary().ended else 0
+        self.decoding = _override(replace(run.config.decoding, best_of=best_of), decoding)
         self.codec = run.codec()
         self.networks = _load_networks(run, self.codec).to(device).eval().requires_grad_(False)
         self.precision = kernels.precision(device)

@@ -68,7 +68,9 @@ def test_step(
     contest: Contest, corpus_file: Path, recipe: str, stage: str, target: float, gpu_target: float
 ) -> None:
     settings = {"text.min_count": 1, "machine.device": "cpu" if contest.device.type == "cpu" else "auto"}
-    settings |= {"training.softmax": "full", "ael.steering": False}
+    settings |= {"training.softmax": "full"}
+    # The stock models have no form of the matcher's term, and steering's measurements are a validation.
+    settings |= {"ael.matcher_weight": 0, "ael.longest_rollout": 0, "ael.steering": False}
     settings |= {"text.max_vocabulary": KIMS_VOCABULARY} if recipe == "mixed" else {}
     config, data = resolve(recipe, settings), [str(corpus_file)]
     corpus = prepare(data, data, [], config.text, ReadOptions(), 0)

@@ -43,7 +43,7 @@ class Ael(Adversarial):
     def loss(self, batch: Batch, totals: Totals, train_discriminator: bool) -> Losses:
         settings = self.config.ael
         logged = self.contest(batch, totals, train_discriminator) if settings.adversarial_weight else {}
-        loss = settings.adversarial_weight * logged.get("generator_loss", 0)
+        loss = settings.adversarial_weight * logged.get("generator_loss", torch.zeros(()))
         if self.relevance:
             logged["cosine"] = self.cosine(self.relevance, batch, totals)
             loss = loss - settings.matcher_weight * logged["cosine"]
