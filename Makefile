@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 DEMO := runs/demo
-SOURCES := pyproject.toml setup.py $(wildcard csrc/*.* csrc/*/*.*)
+SOURCES := pyproject.toml setup.py $(wildcard csrc/*.* csrc/*/*.* csrc/*/*/*.*)
 # Triton is made for Linux only.
 OLDEST_TRITON := $(if $(filter Linux,$(shell uname)),.venv/oldest-triton)
 # A single-threaded worker for each core, up to four. Tests of threads set their own count.

@@ -6,12 +6,14 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from aelfast import nn, optim
     from aelfast.bot import load
+    from aelfast.nn.packed_tables import PackedTables
     from aelfast.ops.approximate_embedding import approximate_embedding
     from aelfast.ops.linear_cross_entropy import linear_cross_entropy
     from aelfast.ops.linear_sample import linear_sample
     from aelfast.ops.linear_topk import linear_topk
 
 __all__ = [
+    "PackedTables",
     "approximate_embedding",
     "linear_cross_entropy",
     "linear_sample",
@@ -28,7 +30,9 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'aelfast' has no attribute {name!r}")
     if name in ("nn", "optim"):
         return import_module(f"aelfast.{name}")
-    home = "aelfast.bot" if name == "load" else f"aelfast.ops.{name}"
+    home = {"load": "aelfast.bot", "PackedTables": "aelfast.nn.packed_tables"}.get(
+        name, f"aelfast.ops.{name}"
+    )
     globals()[name] = getattr(import_module(home), name)
     return globals()[name]
 

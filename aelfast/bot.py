@@ -53,8 +53,9 @@ class Bot:
         self.codec = run.codec()
         self.networks = _load_networks(run, self.codec).to(device).eval().requires_grad_(False)
         self.precision = kernels.precision(device)
-        networks = self.networks
-        self._decoder = Decoder(networks.generator, networks.language_model, self.precision, networks.matcher)
+        self.tolerance = None if run.config.machine.precision == "float32" else kernels.tolerance(device)
+        models = self.networks.generator, self.networks.language_model
+        self._decoder = Decoder(*models, self.precision, self.networks.matcher, self.tolerance)
         self._random = np.random.default_rng(self.decoding.seed)
 
     def reply(self, queries: Iterable[str], *, batch_size: int | None = None, **decoding: Any) -> list[str]:
@@ -130,7 +131,7 @@ class Bot:
 
     def describe(self) -> str:
         """The device, precision and back end."""
-        precision = str(self.precision).removeprefix("torch.")
+        precision = kernels.describe_precision(self.device, self.precision, self.tolerance)
         return f"{self.device}, {precision}, {kernels.describe(self.device)}"
 
     def _settings(self, decoding: dict[str, Any]) -> tuple[DecodeConfig, np.random.Generator]:

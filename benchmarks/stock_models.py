@@ -56,7 +56,9 @@ class StockOutput(FrozenProjection):
         super().__init__(weight, bias.to(weight.dtype))
         self.ops = ops
 
-    def _call(self, op: Callable[..., Any], hidden: Tensor, bias: Tensor, *rest: Any, **named: Any) -> Any:
+    def _call(
+        self, op: Callable[..., Any], hidden: Tensor, bias: Tensor | None, *rest: Any, **named: Any
+    ) -> Any:
         with torch.autocast(hidden.device.type, enabled=False):
             return op(hidden.to(self.weight.dtype), self.weight, bias, *rest, **named)
 
@@ -64,26 +66,29 @@ class StockOutput(FrozenProjection):
         log_probs, ids = self._call(self.ops.topk, hidden, self.bias, k)
         return log_probs.float(), ids
 
-    def sample(self, hidden: Tensor, uniform: Tensor, banned: Sequence[int], temperature: float = 1.0) -> Any:
+    def sample(self, hidden: Tensor, *, banned: Sequence[int] = (), **_: Any) -> Any:
         return self._call(self.ops.sample, hidden, self._without(banned))
 
-    def losses(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        return self._call(self.ops.loss, hidden, self.bias, targets, reduction="none").float()
-
-    def loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        return self._call(self.ops.loss, hidden, self.bias, targets).float() * len(targets)
+    def cross_entropy(self, hidden: Tensor, target: Tensor, *, reduction: str = "mean", **_: Any) -> Tensor:
+        if reduction == "none":
+            return self._call(self.ops.loss, hidden, self.bias, target, reduction="none").float()
+        return self._call(self.ops.loss, hidden, self.bias, target).float() * len(target) ** (
+            reduction == "sum"
+        )
 
 
 class StockLosses(Generator):
     ops: Ops
 
-    def frozen_output(self, dtype: torch.dtype | None = None) -> FrozenProjection:
+    def frozen_output(
+        self, dtype: torch.dtype | None = None, tolerance: float | None = None
+    ) -> FrozenProjection:
         return StockOutput(self.projection.weight.detach().to(dtype), self.projection.bias.detach(), self.ops)
 
     def cross_entropy(self, features: Tensor, targets: Tensor, candidates: object) -> Tensor:
         assert candidates is None
         output = StockOutput(_cast(self.projection.weight), self.projection.bias, self.ops)
-        return output.loss(self.dropout(features), targets)
+        return output.cross_entropy(self.dropout(features), targets, reduction="sum")
 
 
 class StockSeq2Seq(StockLosses, Seq2Seq):
@@ -96,7 +101,7 @@ class StockSeq2Seq(StockLosses, Seq2Seq):
         hidden = self.cell(inputs, state.hidden)
         return hidden, State(hidden)
 
-    def soft_replier(self, **settings: Any) -> Callable[..., Rollout]:
+    def soft_replier(self, output: FrozenProjection, **settings: Any) -> Callable[..., Rollout]:
         tables = [_cast(table) for table in (*self.projection.parameters(), self.embedding.weight)]
         return partial(self._roll, *tables, **settings)
 

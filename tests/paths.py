@@ -1,6 +1,12 @@
 """Whether the CPU kernels' 8-bit paths ran. A test would otherwise pass on their fallback alone."""
 
+import torch
+
 from aelfast import kernels
+
+
+def multiplies_bf16_and_int8():
+    return kernels.uses_int8(torch.device("cpu"), torch.bfloat16) and kernels.native.multiplies_bf16()
 
 
 def start_counting():

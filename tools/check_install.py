@@ -138,7 +138,7 @@ class Checks:
 
     @cached_property
     def native(self) -> list[str]:
-        return ["cpu: native", "OpenMP threads", *(["CUDA kernels present"] if shutil.which("nvcc") else [])]
+        return ["cpu: native", "OpenMP team", *(["CUDA kernels present"] if shutil.which("nvcc") else [])]
 
     def wheel(self) -> None:
         """One wheel, with everything that this machine can build, under each torch."""
@@ -190,7 +190,7 @@ class Checks:
         machine = Machine(self.work / "git", tools=("nvcc",))
         machine.script("nvcc", 'test "$1" = --version && echo "release 13.0"')
         compiler = machine.script("no-openmp", 'case "$*" in *-fopenmp*) exit 1;; esac; exec g++ "$@"')
-        findings = "cpu: native", "the compiler failed", "OpenMP missing"
+        findings = "cpu: native", "the compiler failed", "without OpenMP"
         machine.check(f"git+{self.checkout.as_uri()}", *findings, CXX=compiler)
 
     def bare(self) -> None:

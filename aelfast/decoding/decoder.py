@@ -22,8 +22,8 @@ from aelfast.text.batches import Tokens
 class Decoder:
     """Decodes with models whose weights no longer change: their output layers are frozen in `dtype` once.
 
-    `dtype` defaults to autocast's, or to the models' own. Each query takes the next child of `random`, so a
-    stream of queries gets the same replies however it is cut into batches.
+    `dtype` defaults to autocast's, or to the models' own; `tolerance` is as in `PackedTables`. Each query
+    takes the next child of `random`, so a stream of queries gets the same replies however it is batched.
     """
 
     def __init__(
@@ -32,11 +32,12 @@ class Decoder:
         language_model: Generator | None = None,
         dtype: torch.dtype | None = None,
         matcher: Matcher | None = None,
+        tolerance: float | None = None,
     ) -> None:
         self.matcher = matcher
         models = [generator] if language_model is None else [generator, language_model]
         self.device_type = generator.projection.weight.device.type
-        self.tables = Tables(models, [model.frozen_output(dtype) for model in models])
+        self.tables = Tables(models, [model.frozen_output(dtype, tolerance) for model in models])
 
     @property
     def output(self) -> FrozenProjection:

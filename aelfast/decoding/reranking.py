@@ -15,7 +15,7 @@ from aelfast.decoding.rules import Hypothesis, to_tokens
 from aelfast.decoding.sampling import sample
 from aelfast.decoding.scorer import Scorer, Tables
 from aelfast.models.matcher import Matcher
-from aelfast.nn.projection import freeze
+from aelfast.nn.packed_tables import freeze
 from aelfast.text.batches import Tokens
 from aelfast.text.vocabulary import SPECIALS
 

@@ -63,6 +63,8 @@ def _finish(
         columns = lengths[rows]
         uniform = torch.rand(len(rows), dtype=torch.float64, device=ids.device)
         # The unknown word stays: real replies have it too, so its absence would give the samples away.
-        words = output.sample(features, uniform, [PAD, GO])[1].where(columns < ids.shape[1] - 1, END)
+        words = output.sample(features, uniform=uniform, banned=[PAD, GO])[1].where(
+            columns < ids.shape[1] - 1, END
+        )
         ids[rows, columns], lengths[rows] = words, columns + 1
     return Tokens(ids[:, : int(lengths.max())], lengths, None)

@@ -66,7 +66,10 @@ class Scorer:
         """The score (R,) of one of `words` (R,) for each row."""
         targets = self._tensor(words)
         layers = zip(self.features, self.tables.outputs, strict=False)
-        losses = [output.losses(features, targets).cpu().numpy() for features, output in layers]
+        losses = [
+            output.cross_entropy(features, targets, reduction="none").cpu().numpy()
+            for features, output in layers
+        ]
         return self.config.mmi_weight * losses[1] - losses[0] if self.penalised else -losses[0]
 
     def top(self, k: int) -> tuple[np.ndarray, np.ndarray]:
@@ -84,7 +87,9 @@ class Scorer:
         """Log-probabilities and ids drawn for `rows` from the tempered softmax of the words not `banned`."""
         features, output = self._layer()
         numbers, temperature = self._tensor(uniform[rows]), self.config.temperature
-        log_probs, words = output.sample(features[rows], numbers, banned.tolist(), temperature)
+        log_probs, words = output.sample(
+            features[rows], temperature=temperature, uniform=numbers, banned=banned.tolist()
+        )
         return log_probs.cpu().numpy(), words.cpu().numpy()
 
     def _models(self) -> list[Generator]:

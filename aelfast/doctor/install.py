@@ -61,11 +61,8 @@ def _native_parts() -> Iterator[Part]:
         )
     else:
         yield Part("C++ kernels", state)
-    if kernels.native.binding.module.THREADED:
-        yield Part("OpenMP", f"threads: {kernels.native.threads()}")
-    else:
-        remedy = f"build with GCC: CXX=g++ {REINSTALL}"
-        yield Part("OpenMP", "missing: the compiler had none, so the C++ kernels use one thread", remedy)
+    source = "torch's OpenMP team" if kernels.native.binding.module.OPENMP else "our own pool, without OpenMP"
+    yield Part("Threads", f"{kernels.native.threads()}, from {source}")
 
 
 def _why(module: str, fault: str) -> str:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from aelfast.kernels import chunked, packing, parts
 from aelfast.kernels.gpu import health, limits
-from aelfast.kernels.interface import Recurrences, Sweeps
+from aelfast.kernels.interface import PackedSweeps, Recurrences, Sweeps
 
 # After torch's import, so that the C++ module shares torch's OpenMP threads.
 NATIVE_FAULT, CUDA_FAULT = map(parts.extension_fault, ("aelfast._cpu", "aelfast._cuda"))
@@ -24,7 +24,6 @@ HAS_NATIVE, HAS_CUDA, HAS_TRITON = NATIVE_FAULT is None, CUDA_FAULT is None, TRI
 if HAS_NATIVE:
     from aelfast.kernels import native
 
-_CPU_HAS_BF16 = HAS_NATIVE and "avx512_bf16" in native.instruction_sets()
 _FUSED_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -58,8 +57,12 @@ def _rollout_fits(device: int, dtype: torch.dtype, hidden: int, width: int) -> b
     return _works(health.SCAN, device) and _gpu("recurrences").takes_rollout(device, dtype, hidden, width)
 
 
+def _cpu_multiplies_int8() -> bool:
+    return native.multiplies_int8()
+
+
 # torch.compile calls these for their answers, and does not trace them. Its own decorator is slow to import.
-for _function in (_works, _rollout_fits):
+for _function in (_works, _rollout_fits, _cpu_multiplies_int8):
     vars(_function)["_dynamo_marked_constant"] = True
 
 
@@ -112,14 +115,19 @@ def takes_rollout(device: torch.device, dtype: torch.dtype, hidden: int, embeddi
     )
 
 
-def takes_packed_rollout(weight: Tensor, embedding_width: int) -> bool:
-    """Whether a pack saves a rollout any work. It takes a CPU with dot products of bfloat16 and bytes."""
-    return packing.suits(weight, embedding_width) and _native(weight.device, weight.dtype) and _CPU_HAS_BF16
+def uses_int8(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether 8-bit arithmetic is to be had, and AELFAST_INT8=0 has not turned it off."""
+    return _native(device, dtype) and _cpu_multiplies_int8()
 
 
-def takes_packed_projection(weight: Tensor) -> bool:
-    """The same for top-k, sampling and the loss."""
-    return packing.suits(weight) and _native(weight.device, weight.dtype) and native.multiplies_bf16()
+def takes_pack(weight: Tensor, tolerance: float | None = None) -> bool:
+    """Whether a pack of `weight` saves any work."""
+    return packing.suits(weight, tolerance) and uses_int8(weight.device, weight.dtype)
+
+
+def packed_sweeps() -> PackedSweeps:
+    """The back end for tables that `takes_pack` has accepted."""
+    return native.packed
 
 
 def recurrences(device: torch.device) -> Recurrences:
@@ -145,6 +153,19 @@ def precision(device: torch.device | str) -> torch.dtype:
     else:
         has_bf16 = device.type == "cpu" and HAS_NATIVE and native.multiplies_bf16()
     return torch.bfloat16 if has_bf16 else torch.float32
+
+
+def tolerance(device: torch.device, asked: str = "auto") -> float | None:
+    """That of the trainer's and the Bot's packed tables, when the precision was `asked` for by name."""
+    return packing.AUTO_TOLERANCE if asked == "auto" and precision(device) == torch.float32 else None
+
+
+def describe_precision(device: torch.device, dtype: torch.dtype, tolerance: float | None) -> str:
+    """`dtype`, and whether 8-bit arithmetic goes with it."""
+    name = str(dtype).removeprefix("torch.")
+    if not (uses_int8(device, dtype) and packing.tolerances(dtype, tolerance)[0]):
+        return name
+    return f"{name} with int8 for rare words (AELFAST_INT8=0 turns it off)"
 
 
 def describe(device: torch.device | str) -> str:

@@ -89,6 +89,66 @@ class Sweeps(Protocol):
         """
 
 
+COUNTED = "approximate_embedding", "topk", "sample", "cross_entropy"
+
+
+class Pack(NamedTuple):
+    """What lets sweeps do less work on frozen tables. A part that the method does not need is empty.
+
+    Only the back end that made it can read it. The first eight have a row for each tile of words.
+    """
+
+    weight_centroids: Tensor
+    weight_stats: Tensor
+    weight_by_word: Tensor
+    weight_by_column: Tensor
+    embedding_centroids: Tensor
+    embedding_stats: Tensor
+    embedding_by_word: Tensor
+    embedding_by_column: Tensor
+    transposed: Tensor  # For importance sampling: the exact weight, a tile's column at a time,
+    priorities: Tensor  # what decides whether a word is drawn,
+    weight_mean: Tensor  # and the tables' mean rows.
+    embedding_mean: Tensor
+    tolerances: Tensor  # (3,): `packing.tolerances`
+    counts: Tensor  # (4, 2) int64: for each of COUNTED, the rows that took 8 bits and that fell back
+
+
+class PackedSweeps(Protocol):
+    """`Sweeps` on tables in the compute dtype, within a pack's tolerances. Each adds to its `counts`."""
+
+    def pack(self, weight: Tensor, has_head: bool, tolerances: tuple[float, ...]) -> Pack:
+        """For a `weight` that `packing.suits`. With `has_head`, its words are in `packing.order`."""
+
+    def add_embedding(self, pack: Pack, embedding: Tensor, tied: bool) -> Pack:
+        """A pack that shares the first one's parts, and also serves `soft_embed` and rollouts."""
+
+    def record_size(self, pack: Pack, width: int) -> int:
+        """The floats that a row with an embedding of `width` keeps for its backward pass."""
+
+    def soft_embed(self, hidden: Tensor, tables: Tables, pack: Pack) -> tuple[Soft, Tensor]:
+        """Also the record (N, `record_size`)."""
+
+    def soft_embed_backward(
+        self, hidden: Tensor, tables: Tables, pack: Pack, soft: Soft, record: Tensor, grad: Tensor
+    ) -> Tensor:
+        """The gradient of `hidden`."""
+
+    def cross_entropy(
+        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, pack: Pack
+    ) -> tuple[Tensor, Tensor]:
+        """Each row's -log p[target] (N,) and its gradient (N, H), both wide. No row is ignored."""
+
+    def topk(
+        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, k: int, pack: Pack
+    ) -> tuple[Tensor, Tensor]:
+        """For k up to `packing.MOST_K`."""
+
+    def sample(
+        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, scale: float, uniform: Tensor, pack: Pack
+    ) -> tuple[Tensor, Tensor]: ...
+
+
 class Attention(NamedTuple):
     """At each step, softmax(score · tanh(keys + query)) @ values is added to the projected input."""
 
@@ -224,15 +284,6 @@ class Recurrences(Protocol):
         Of `scan`, only `weights`, `previous` and `gates` are read.
         """
 
-    def pack(self, weight: Tensor, embedding: Tensor) -> list[Tensor]:
-        """What lets a rollout do less work on these tables, which `packing.suits` and has put in order.
-
-        Only the CPU has this and `record_size`.
-        """
-
-    def record_size(self, pack: Sequence[Tensor], width: int) -> int:
-        """The floats that a packed rollout with embeddings of `width` keeps for each step and row."""
-
     def rollout(
         self,
         first_input: Tensor,
@@ -243,14 +294,14 @@ class Recurrences(Protocol):
         lengths: Tensor,
         straight_through: bool,
         end_id: int,
-        pack: Sequence[Tensor],
+        pack: Pack | None,
         record: Tensor,
     ) -> Trace:
         """Feed each step's embedding back as the next input, from `first_input` (B, D) and `state` (B, H).
 
         `noise` (T, B, H) is already scaled. `lengths` (B,) int64 lies in 0..T. A row also stops after the
-        step whose top word is `end_id`; -1 means none. `pack` may be empty. With one, `record` (T, B,
-        `record_size`) is new float32 memory, which is the one argument that is written.
+        step whose top word is `end_id`; -1 means none. With a `pack`, `record` (T, B,
+        `PackedSweeps.record_size`) is new float32 memory, which is the one argument that is written.
         """
 
     def rollout_backward(
@@ -260,7 +311,7 @@ class Recurrences(Protocol):
         cell: Cell,
         tables: Tables,
         grad: Tensor,
-        pack: Sequence[Tensor],
+        pack: Pack | None,
         record: Tensor,
     ) -> TraceGradients:
         """`grad` (T, B, D) is the gradient of `trace.outputs`; it is not read past a row's length."""

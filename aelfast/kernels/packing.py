@@ -1,42 +1,47 @@
-"""What every back end's packs share: the order of the words, and rounding to bytes."""
+"""The rules for packed tables: which tables gain, by which method, and within what error."""
 
 import torch
 from torch import Tensor
 
 FEWEST_WORDS = 5000  # A smaller vocabulary has too little tail to gain from.
-WIDEST = 1024  # Sums of more bytes than this are no longer exact.
+WIDEST = 1 << 16  # A longer sum of bytes could overflow.
+MOST_K = 64  # For top-k. Beyond it, too many words are candidates.
+FINEST_TOLERANCE = 0.001  # Under it, nearly every call would fall back.
+AUTO_TOLERANCE = 0.003  # On float32 tables, where the hardware left no other choice of precision.
 _LINE = 32  # A table's rows are zero-padded to whole cache lines.
 
 
-def suits(weight: Tensor, embedding_width: int = 0) -> bool:
-    """Other dtypes than bfloat16 leave no room for the error of 8 bits."""
+def tolerances(
+    dtype: torch.dtype, tolerance: float | None, has_head: bool = False
+) -> tuple[float, float, float]:
+    """The relative errors allowed in a result and in the gradient of an expected embedding, and the factor
+    by which importance sampling may raise both where the logits are large."""
+    if tolerance is not None:
+        # By tiles, a gradient has the forward pass's error on top of its own, so the two share the variance.
+        share = tolerance * (0.5**0.5 if has_head else 1)
+        return share, share, 1.0
+    # Stock bfloat16 errs by at least 0.23% and 0.55%. These, added in quadrature to the dense kernels' own
+    # error, stay under twice that. It also rounds every logit, by 2% of its probability at a size of 18.
+    return (0.003, 0.007, 2.0) if dtype == torch.bfloat16 else (0.0, 0.0, 1.0)
+
+
+def suits(weight: Tensor, tolerance: float | None) -> bool:
     words, width = weight.shape
-    return weight.dtype == torch.bfloat16 and words >= FEWEST_WORDS and max(width, embedding_width) <= WIDEST
+    allowed = tolerances(weight.dtype, tolerance)[0]
+    return words >= FEWEST_WORDS and width <= WIDEST and allowed >= FINEST_TOLERANCE
 
 
-def by_prior(bias: Tensor | None, weight: Tensor) -> Tensor:
-    """The ids from the likeliest to the rarest, as far as the bias tells. Any order gives right results."""
+def order(weight: Tensor, bias: Tensor | None) -> Tensor | None:
+    """The ids from the likeliest to the rarest, or None if the bias does not tell. This affects only speed.
+
+    A narrow model keeps the words' frequencies in its bias. A wide one has room for them in its weight.
+    """
     if bias is None:
-        return torch.arange(len(weight), device=weight.device)
-    return bias.argsort(descending=True, stable=True)
+        return None
+    values, ids = bias.float().sort(descending=True, stable=True)
+    return ids if weight.shape[1] < 512 or values.softmax(0)[:1000].sum() > 0.5 else None
 
 
 def padded(table: Tensor) -> Tensor:
     """A copy of `table`."""
     return torch.cat([table, table.new_zeros(len(table), -table.shape[1] % _LINE)], 1)
-
-
-def dither(*shape: int, device: torch.device) -> Tensor:
-    """Uniform numbers that leave torch's own generator alone."""
-    return torch.rand(
-        shape, dtype=torch.float32, device=device, generator=torch.Generator(device).manual_seed(0)
-    )
-
-
-def to_bytes(values: Tensor, dim: int, noise: Tensor) -> tuple[Tensor, Tensor]:
-    """Float32 `values` as whole numbers from -127 to 127, and their step, which is shared along `dim`.
-
-    They are rounded at random, by the `dither` in `noise`, so that equal words do not add up their errors.
-    """
-    step = values.abs().amax(dim, keepdim=True).clamp_(min=1e-30) / 127
-    return torch.addcmul(noise, values, 1 / step).floor_().clamp_(-127, 127), step

@@ -14,7 +14,8 @@ from aelfast.models.config import ModelConfig
 from aelfast.models.sequences import pack, pad, with_data
 from aelfast.nn import Rollout
 from aelfast.nn.attention import Memory
-from aelfast.nn.projection import FrozenProjection, freeze
+from aelfast.nn.packed_tables import freeze
+from aelfast.nn.projection import FrozenProjection
 from aelfast.nn.sampled_loss import Candidates, sampled_cross_entropy
 from aelfast.ops.linear_cross_entropy import linear_cross_entropy
 from aelfast.text.batches import Batch, Tokens
@@ -115,8 +116,8 @@ class Generator(nn.Module, ABC):
         The embeddings (B, steps, D) are zero past `lengths` (B,) and, with `stop_at_end`, past the end word.
         """
 
-    def soft_replier(self, **settings: Any) -> Replier:
-        """`soft_reply` with its keyword `settings`, for as long as the tables stay frozen and unchanged."""
+    def soft_replier(self, output: FrozenProjection, **settings: Any) -> Replier:
+        """`soft_reply` with its keyword `settings`, for as long as the tables stay as `output` has them."""
         return partial(self.soft_reply, **settings)
 
     def embed_queries(self, queries: Tokens) -> Tensor:
@@ -132,9 +133,11 @@ class Generator(nn.Module, ABC):
         """Read `ids` (B,): the features (B, F) that predict the next words, and the next state."""
         return self.advance(self.embedding(ids), state)
 
-    def frozen_output(self, dtype: torch.dtype | None = None) -> FrozenProjection:
+    def frozen_output(
+        self, dtype: torch.dtype | None = None, tolerance: float | None = None
+    ) -> FrozenProjection:
         """The output layer, for as long as it stays unchanged."""
-        return freeze(self.projection.weight, self.projection.bias, dtype)
+        return freeze(self.projection.weight, self.projection.bias, dtype, tolerance)
 
     def loss(
         self, batch: Batch, output: FrozenProjection | None = None, candidates: Candidates | None = None
@@ -145,16 +148,19 @@ class Generator(nn.Module, ABC):
         """
         features, targets = self._predict(batch)
         if output is not None:
-            return output.loss(features, targets.data), len(features)
+            return output.cross_entropy(features, targets.data, reduction="sum"), len(features)
         return self.cross_entropy(features, targets.data, candidates), len(features)
 
     def score(self, batch: Batch, output: FrozenProjection | None = None) -> Scored:
         """The log-probability of every word of every reply, under the frozen `output` if there is one."""
-        output = output or FrozenProjection(self.projection.weight, self.projection.bias)
         features, targets = self._predict(batch)
-        log_probs = -output.losses(features, targets.data)
+        if output is None:
+            weight, bias = self.projection.weight, self.projection.bias
+            losses = linear_cross_entropy(features, weight, targets.data, linear_bias=bias, reduction="none")
+        else:
+            losses = output.cross_entropy(features, targets.data, reduction="none")
         steps = batch.reply.ids.shape[1]
-        return Scored(pad(with_data(targets, log_probs), steps), pad(with_data(targets, features), steps))
+        return Scored(pad(with_data(targets, -losses), steps), pad(with_data(targets, features), steps))
 
     def cross_entropy(self, features: Tensor, targets: Tensor, candidates: Candidates | None) -> Tensor:
         """The summed loss of `targets` (N,) under `features` (N, F). A target of `PAD` costs nothing."""

@@ -14,6 +14,8 @@ from aelfast.models.sequences import pack, with_data
 from aelfast.models.word_types import WordTypes
 from aelfast.nn import GRU, AELDecoder, PackedDecoder, Rollout
 from aelfast.nn.functional import cell_parameters, gru
+from aelfast.nn.packed_tables import PackedTables
+from aelfast.nn.projection import FrozenProjection
 from aelfast.ops._checks import autocast
 from aelfast.ops.linear import linear
 from aelfast.ops.scan import scan
@@ -50,8 +52,11 @@ class LanguageModel(Generator):
     ) -> Rollout:
         return self._roll_out(self._decoder(**settings), queries, steps, lengths)
 
-    def soft_replier(self, **settings: Any) -> Replier:
-        return partial(self._roll_out, self._decoder(**settings).packed())
+    def soft_replier(self, output: FrozenProjection, **settings: Any) -> Replier:
+        decoder = self._decoder(**settings)
+        if not isinstance(output, PackedTables):
+            return partial(self._roll_out, decoder.packed())
+        return partial(self._roll_out, PackedDecoder(decoder, output.with_embedding(self.embedding.weight)))
 
     def _decoder(self, stop_at_end: bool = False, **settings: Any) -> AELDecoder:
         return AELDecoder(

@@ -7,12 +7,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from aelfast import kernels
-from aelfast.kernels import packing, reference
+from aelfast.kernels import reference
 from aelfast.kernels.interface import Cell, Tables, wide
 from aelfast.nn import layers
 from aelfast.nn.embedding import check_tables, expected_embedding, training_noise
 from aelfast.nn.functional import cell_parameters
+from aelfast.nn.packed_tables import PackedTables
 from aelfast.ops import _checks
 from aelfast.ops.approximate_embedding import checked_tables, soft_embed
 from aelfast.ops.rollout import plain_rollout, rollout
@@ -151,12 +151,18 @@ class AELDecoder(_Decoder):
         super().__init__(cell, noise_std, temperature, straight_through, end_id)
         self.projection, self.embedding = projection, embedding
 
-    def packed(self) -> "PackedDecoder":
-        """A faster decoder with the same cell and settings, on a snapshot of the frozen tables.
+    def packed(self, *, tolerance: float | None = None) -> "PackedDecoder":
+        """A faster decoder with the same cell and settings, on `PackedTables` with this `tolerance`.
 
         Called under autocast, it takes the snapshot in the autocast dtype.
         """
-        return PackedDecoder(self)
+        weight, embedding, bias = self._tables(next(self.cell.parameters()).device)
+        if not isinstance(weight, Tensor):
+            raise _checks.ArgumentError(
+                "projection has a hook or a forward of its own, which a pack of its weight would leave out: "
+                "merge any adapter into a plain nn.Linear first"
+            )
+        return PackedDecoder(self, PackedTables(weight, bias, embedding, tolerance=tolerance))
 
     def _tables(self, device: torch.device) -> tuple[Tensor | nn.Linear, Tensor, Tensor | None]:
         projection, embedding = self.projection, layers.table(self.embedding, device)
@@ -166,60 +172,29 @@ class AELDecoder(_Decoder):
 
 
 class PackedDecoder(_Decoder):
-    """What `AELDecoder.packed` gives. Only the cell is in its state_dict.
+    """What `AELDecoder.packed` gives: the cell and settings of `source`, on its packed `tables`.
 
-    In bfloat16 on a CPU, words are sorted by their bias and the rollout does less work on the light ones.
+    Only the cell is in its state_dict.
     """
 
-    weight: Tensor
-    embedding: Tensor
-    bias: Tensor | None
-    order: Tensor | None
-
-    def __init__(self, source: AELDecoder) -> None:
+    def __init__(self, source: AELDecoder, tables: PackedTables) -> None:
         super().__init__(
             source.cell, source.noise_std, source.temperature, source.straight_through, source.end_id
         )
-        self.training = source.training
-        weight, embedding, bias = source._tables(next(source.cell.parameters()).device)
-        if not isinstance(weight, Tensor):
-            raise _checks.ArgumentError(
-                "projection has a hook or a forward of its own, which a pack of its weight would leave out: "
-                "merge any adapter into a plain nn.Linear first"
-            )
-        if any(table is not None and table.requires_grad for table in (weight, embedding, bias)):
-            raise _checks.ArgumentError(
-                "packed tables get no gradients: call requires_grad_(False) on projection and embedding"
-            )
-        weight, embedding = _checks.autocast(weight), _checks.autocast(embedding)
-        self.widths = weight.shape[1], embedding.shape[1]
-        buffers: dict[str, Tensor | None] = {"order": None}
-        self.pack_names: list[str] = []
-        if weight.dtype == embedding.dtype and kernels.takes_packed_rollout(weight, embedding.shape[1]):
-            order = packing.by_prior(bias, weight)
-            weight, embedding, bias = weight[order], embedding[order], None if bias is None else bias[order]
-            self.places = order.argsort().tolist()  # A list, so that torch.compile can look an id up.
-            pack = kernels.recurrences(weight.device).pack(weight, embedding)
-            self.pack_names = [f"pack_{n}" for n in range(len(pack))]
-            buffers = {"order": order, **dict(zip(self.pack_names, pack, strict=True))}
-        buffers |= {"weight": packing.padded(weight), "embedding": packing.padded(embedding)}
-        for name, buffer in (buffers | {"bias": None if bias is None else bias.clone()}).items():
-            self.register_buffer(name, buffer, persistent=False)
+        self.training, self.tables = source.training, tables
+        # A list, so that torch.compile can look an id up.
+        self.places = None if tables.places is None else tables.places.tolist()
 
     def _tables(self, device: torch.device) -> tuple[Tensor, Tensor, Tensor | None]:
-        return self.weight[:, : self.widths[0]], self.embedding[:, : self.widths[1]], self.bias
+        return self.tables.weight, self.tables.embedding, self.tables.bias
 
     def _pack(self, state: Tensor) -> list[Tensor]:
-        # The module may have been moved or cast since it was packed.
-        if self.order is None or not state.is_cpu:
-            return []
-        usable = self.weight.dtype == state.dtype == torch.bfloat16
-        return [getattr(self, name) for name in self.pack_names] if usable else []
+        return self.tables.pack_for(state)
 
     def _place(self, word: int) -> int:
-        return word if self.order is None else self.places[word]
+        return word if self.places is None else self.places[word]
 
     def _words(self, places: Tensor, lengths: Tensor) -> Tensor:
-        if self.order is None:
+        if (order := self.tables.order) is None:
             return places
-        return self.order[places] * (torch.arange(places.shape[0], device=places.device)[:, None] < lengths)
+        return order[places] * (torch.arange(places.shape[0], device=places.device)[:, None] < lengths)

@@ -29,13 +29,17 @@ def without_autocast(tensor: Tensor) -> AbstractContextManager[Any]:
     return torch.autocast(tensor.device.type, enabled=False) if _autocasting(tensor) else nullcontext()
 
 
-def leading(name: str, tensor: Tensor) -> Tensor:
-    """Check the argument that sets an op's dtype and device, and apply autocast to it."""
+def floats(name: str, tensor: Tensor) -> None:
     if not isinstance(tensor, Tensor) or tensor.dtype not in _FLOATS or tensor.dim() == 0:
         found = (
             f"{tensor.dtype} {tuple(tensor.shape)}" if isinstance(tensor, Tensor) else type(tensor).__name__
         )
         raise ArgumentError(f"{name} must be a floating-point tensor of at least one dimension, not {found}")
+
+
+def leading(name: str, tensor: Tensor) -> Tensor:
+    """Check the argument that sets an op's dtype and device, and apply autocast to it."""
+    floats(name, tensor)
     return autocast(tensor)
 
 
@@ -94,6 +98,20 @@ def projection(
     if bias is not None:
         bias = operand(names[2], bias, (weight.shape[0],), names[0], hidden, table=True)
     return hidden if hidden.dim() == 2 else hidden.reshape(-1, hidden.shape[-1]), weight, bias
+
+
+def expect_k(k: int, weight: Tensor) -> None:
+    if not 0 <= k <= weight.shape[0]:
+        raise ArgumentError(f"k={k} is out of range: weight has {weight.shape[0]} words")
+
+
+def loss_arguments(target: Tensor, reduction: str, lead_name: str, lead: Tensor) -> None:
+    """Check word ids `target` (...) against `lead` (..., H), and the `reduction`."""
+    expect("target", target, tuple(lead.shape[:-1]), lead_name, lead)
+    if target.dtype not in (torch.int64, torch.int32, torch.int16, torch.uint8):
+        raise ArgumentError(f"target must hold integer word ids, not {target.dtype}")
+    if reduction not in ("mean", "sum", "none"):
+        raise ArgumentError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
 
 
 def as_given(result: Tensor, hidden: Tensor) -> Tensor:

@@ -33,11 +33,7 @@ def linear_cross_entropy(
     """
     names = "input", "linear_weight", "linear_bias"
     hidden, table, bias = _checks.projection(input, linear_weight, linear_bias, names)
-    _checks.expect("target", target, tuple(input.shape[:-1]), "input", input)
-    if target.dtype not in (torch.int64, torch.int32, torch.int16, torch.uint8):
-        raise _checks.ArgumentError(f"target must hold integer word ids, not {target.dtype}")
-    if reduction not in ("mean", "sum", "none"):
-        raise _checks.ArgumentError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
+    _checks.loss_arguments(target, reduction, "input", input)
     if not 0 <= label_smoothing <= 1:
         raise _checks.ArgumentError(f"label_smoothing must lie between 0 and 1, not {label_smoothing}")
 

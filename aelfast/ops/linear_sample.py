@@ -27,6 +27,13 @@ def linear_sample(
     random number. Pass those numbers, in [0, 1), as `uniform` (...) to give each row a stream of its own.
     """
     rows, weight, bias = _checks.projection(hidden, weight, bias)
+    uniform = random_numbers(hidden, generator, uniform)
+    log_probs, ids = sample(rows, weight, bias, _checks.inverse(temperature), uniform)
+    return _checks.as_given(log_probs, hidden), _checks.as_given(ids, hidden)
+
+
+def random_numbers(hidden: Tensor, generator: torch.Generator | None, uniform: Tensor | None) -> Tensor:
+    """One (N,) for each row of `hidden` (..., H): those of `uniform`, or new ones."""
     shape = hidden.shape[:-1]
     # 24 random bits could not reach a word rarer than 6e-8.
     dtype = torch.float32 if hidden.device.type == "mps" else torch.float64
@@ -38,8 +45,7 @@ def linear_sample(
         )
     else:
         uniform = torch.rand(shape, dtype=dtype, device=hidden.device)
-    log_probs, ids = sample(rows, weight, bias, _checks.inverse(temperature), uniform.reshape(-1).to(dtype))
-    return _checks.as_given(log_probs, hidden), _checks.as_given(ids, hidden)
+    return uniform.reshape(-1).to(dtype)
 
 
 def _sample(

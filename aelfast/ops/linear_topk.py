@@ -17,8 +17,7 @@ def linear_topk(hidden: Tensor, weight: Tensor, k: int, bias: Tensor | None = No
     Takes hidden (..., H), weight (V, H) and bias (V,). Returns log-probabilities and ids, both (..., k).
     """
     rows, weight, bias = _checks.projection(hidden, weight, bias)
-    if not 0 <= k <= weight.shape[0]:
-        raise _checks.ArgumentError(f"k={k} is out of range: weight has {weight.shape[0]} words")
+    _checks.expect_k(k, weight)
     log_probs, ids = topk(rows, weight, bias, k)
     return _checks.as_given(log_probs, hidden), _checks.as_given(ids, hidden)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from aelfast import kernels
 from aelfast.kernels import reference
-from aelfast.kernels.interface import Cell, Gradients, Tables, Trace, TraceGradients, wide
+from aelfast.kernels.interface import Cell, Gradients, Pack, Tables, Trace, TraceGradients, wide
 from aelfast.ops._registry import Op, asked, is_plain, through_formula
 from aelfast.ops.approximate_embedding import soft_embed, soft_embed_backward
 from aelfast.ops.linear import linear
@@ -32,7 +32,7 @@ def rollout(
     """Embeddings (T, B, D), top words (T, B) and lengths (B,): see `Recurrences.rollout`.
 
     The caller has checked shapes and dtypes, and T is at least 1. `hard` is straight-through. `pack` is
-    the back end's own, if `kernels.takes_packed_rollout`.
+    a `Pack`, or empty.
     """
     if state.shape[0] and kernels.takes_rollout(
         state.device, state.dtype, state.shape[1], first_input.shape[1]
@@ -91,12 +91,12 @@ def _fused_rollout(
     cell, tables = Cell(weight_ih, weight_hh, bias_ih, bias_hh), Tables(weight, embedding, bias, scale)
     back_end, record = kernels.recurrences(state.device), _record(pack, first_input, noise)
     return *back_end.rollout(
-        first_input, state, cell, tables, noise, lengths, hard, end_id, pack, record
+        first_input, state, cell, tables, noise, lengths, hard, end_id, Pack(*pack) if pack else None, record
     ), record
 
 
 def _record(pack: Sequence[Tensor], first_input: Tensor, noise: Tensor) -> Tensor:
-    size = kernels.recurrences(noise.device).record_size(pack, first_input.shape[1]) if pack else 0
+    size = kernels.packed_sweeps().record_size(Pack(*pack), first_input.shape[1]) if pack else 0
     return noise.new_empty(*noise.shape[:2], size, dtype=torch.float32)
 
 
@@ -117,7 +117,9 @@ def _fused_rollout_backward(
     grad: Tensor,
 ) -> _Five:
     back_end, tables = kernels.recurrences(state.device), Tables(weight, embedding, bias, scale)
-    return back_end.rollout_backward(Trace(*trace), state, Cell(*cell), tables, grad, pack, record)
+    return back_end.rollout_backward(
+        Trace(*trace), state, Cell(*cell), tables, grad, Pack(*pack) if pack else None, record
+    )
 
 
 def _empty_gradients(trace: Any, state: Tensor, *args: Any) -> _Five:

@@ -48,10 +48,11 @@ class Cluster:
             atexit.register(_leave)
         auto = config.precision == "auto"
         self.dtype: torch.dtype = kernels.precision(self.device) if auto else getattr(torch, config.precision)
+        self.tolerance = kernels.tolerance(self.device, config.precision)
 
     def describe(self) -> str:
         processes = f", {self.size} processes" if self.size > 1 else ""
-        precision = str(self.dtype).removeprefix("torch.")
+        precision = kernels.describe_precision(self.device, self.dtype, self.tolerance)
         back_end = kernels.describe(self.device)
         return f"device {self.device.type}{processes}, precision {precision}, back end {back_end}"
 

@@ -1,7 +1,7 @@
 // Adam on some rows of a table: the formula is `adam_rows` of aelfast/kernels/adam.py.
 #pragma once
 
-#include "runtime.h"
+#include "runtime/runtime.h"
 
 namespace aelfast {
 namespace {
@@ -22,11 +22,11 @@ inline void adam_rows(int threads, Moments table, Matrix ids, Matrix missed, Mat
                       float rate2, float eps, float grad_factor) {
   const Index width = table.weight.cols, parts = smaller(threads, chunks(ids.rows * width, 1 << 14));
   // The rows lie scattered in memory, so each is fetched while earlier ones are worked on.
-  const Index ahead = larger(2, 32 / chunks(width, 16));
+  const Index prefetcher = larger(2, 32 / chunks(width, 16));
   parallel(threads, parts, [=](Index part) {
     const Range mine = share(ids.rows, part, parts);
     for (Index r = mine.first; r < mine.end(); ++r) {
-      const Index id = ids.at<Index>(r), next = ids.at<Index>(smaller(r + ahead, ids.rows - 1));
+      const Index id = ids.at<Index>(r), next = ids.at<Index>(smaller(r + prefetcher, ids.rows - 1));
       const float drift = missed.at<float>(r, 0), decay1 = missed.at<float>(r, 1), decay2 = missed.at<float>(r, 2);
       for_vectors(width, [&](Index i, Index count) {
         const auto at = [&](const Matrix& m, Index row) { return Row(&m.at<float>(row, i), count); };

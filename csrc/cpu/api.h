@@ -91,14 +91,20 @@ struct Moments {
   Matrix weight, mean, square;
 };
 
-// What packing adds to a frozen table: see aelfast/kernels/packing.py. Each has a row for each tile of the tail.
-struct Coarse {
-  Matrix means, sizes, across, down;
+// A frozen table in 8 bits, with a row for each tile of words: see packed/quantize.h.
+struct QuantizedTable {
+  Matrix centroids, stats, by_word, by_column;
 };
 
-// Absent for plain tables.
+// What packing adds to frozen tables: `Pack` in aelfast/kernels/interface.py. Absent for plain tables.
 struct Pack {
-  Coarse weight, embedding;
+  QuantizedTable weight, embedding;
+  Matrix transposed, priorities, weight_mean, embedding_mean;  // Only for importance sampling.
+  Matrix tolerances;
+
+  AELFAST_INLINE float tolerance() const { return tolerances.at<float>(0); }
+  AELFAST_INLINE float gradient_tolerance() const { return tolerances.at<float>(1); }
+  AELFAST_INLINE float most_slack() const { return tolerances.at<float>(2); }
 };
 
 // How much of a call's work took the 8-bit path, and how much fell back to the exact one. The unit is a row, or in
@@ -114,7 +120,7 @@ struct Kernels {
   void (*soft_embed)(int threads, Matrix hidden, Tables, Soft);
   void (*soft_embed_backward)(int threads, Matrix hidden, Tables, Soft, Matrix grad, Gradients, Matrix d_embedding);
   Paths (*cross_entropy)(int threads, Matrix hidden, Projection, Matrix target, Matrix row_weight, float smoothing,
-                         Matrix loss, Matrix lse, Gradients);
+                         bool int8, Matrix loss, Matrix lse, Gradients);
   void (*topk)(int threads, Matrix hidden, Projection, Matrix log_probs, Matrix ids);
   void (*sample)(int threads, Matrix hidden, Projection, Matrix uniform, Matrix log_probs, Matrix ids);
   void (*scan)(int threads, Matrix projected, Matrix sizes, Matrix state, Matrix weight, Matrix bias, bool reverse,
@@ -133,10 +139,18 @@ struct Kernels {
   void (*scaled)(int threads, Matrix from, float factor, Matrix to);
   void (*adam_rows)(int threads, Moments, Matrix ids, Matrix missed, Matrix grad, float step_size, float rate1,
                     float rate2, float eps, float grad_factor);
-  // Only where there is a bfloat16 dot product. The loss gives each row's own gradient, and ignores no row.
-  Paths (*packed_loss)(int threads, Matrix hidden, Projection, Coarse, Matrix target, Matrix loss, Matrix d_hidden);
-  Paths (*packed_topk)(int threads, Matrix hidden, Projection, Coarse, Matrix log_probs, Matrix ids);
-  Paths (*packed_sample)(int threads, Matrix hidden, Projection, Coarse, Matrix uniform, Matrix log_probs, Matrix ids);
+  // The rest are only where there is an 8-bit dot product. `sizes` gets the words of the head and of a tile, and the
+  // columns of `stats`, `by_word` and `by_column`. `head` is the likeliest words, whether or not `words` has them.
+  void (*pack_layout)(int threads, Index width, Matrix sizes);
+  void (*quantize)(int threads, Matrix words, Matrix head, QuantizedTable);
+  Paths (*packed_embed)(int threads, Matrix hidden, Tables, Pack, Soft, Matrix record);
+  Paths (*packed_embed_backward)(int threads, Matrix hidden, Tables, Pack, Soft, Matrix record, Matrix grad,
+                                 Matrix d_hidden);
+  // Gives each row's own gradient, and ignores no row.
+  Paths (*packed_loss)(int threads, Matrix hidden, Projection, Pack, Index record_size, Matrix target, Matrix loss,
+                       Matrix d_hidden);
+  Paths (*packed_topk)(int threads, Matrix hidden, Projection, Pack, Matrix log_probs, Matrix ids);
+  Paths (*packed_sample)(int threads, Matrix hidden, Projection, Pack, Matrix uniform, Matrix log_probs, Matrix ids);
 };
 
 struct InstructionSet {

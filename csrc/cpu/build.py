@@ -19,13 +19,17 @@ _BF16 = [*_AVX512, "-mavx512bf16", "-mavx512vnni"]
 # Each set's flags, and a statement that the compiler and its assembler must accept.
 SETS = {
     "portable": ([], ""),
+    "neon_dotprod": (["-march=armv8.2-a+dotprod"], 'asm volatile("sdot v0.4s, v0.16b, v0.16b");'),
     "avx2": (_AVX2, '__builtin_cpu_supports("avx2");'),
+    "avx_vnni": ([*_AVX2, "-mavxvnni"], 'asm volatile("{vex} vpdpbusd %ymm0, %ymm0, %ymm0");'),
     "avx512": (_AVX512, '__builtin_cpu_supports("avx512vl");'),
     "avx512_bf16": (_BF16, '__builtin_cpu_supports("avx512bf16");'),
     "amx": ([*_BF16, "-DAELFAST_AMX"], '__builtin_cpu_supports("avx512bf16"); asm volatile("tilerelease");'),
 }
 FLAGS = [
+    f"-I{HERE}",
     "-std=c++17",
+    "-pthread",
     "-fPIC",
     "-fvisibility=hidden",
     "-fno-strict-aliasing",
@@ -72,7 +76,8 @@ def build(output: Path, includes: Sequence[str], folder: Path, extra: Sequence[s
     command = [*compiler, *FLAGS, *openmp, *extra, *shlex.split(os.environ.get("CXXFLAGS", ""))]
     # The sweeps do not pass through the bindings, so those are built for a short compilation.
     bindings = ["-O1", *(f"-I{path}" for path in includes), *(f"-DAELFAST_HAS_{name}" for name in sets)]
-    units = {"module": (HERE / "module.cpp", bindings), "allocator": (HERE / "allocator.cpp", [])}
+    units = {"module": (HERE / "module.cpp", bindings)}
+    units |= {name: (HERE / "runtime" / f"{name}.cpp", []) for name in ("allocator", "thread_pool")}
     units |= {name: kernel_unit(name) for name in sets}
     linking = ["-shared", *(["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else [])]
     built = folder / f"_cpu{sysconfig.get_config_var('EXT_SUFFIX')}"

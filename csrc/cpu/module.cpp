@@ -3,12 +3,13 @@
 
 #include <tuple>
 
-#include "allocator.h"
+#include "runtime/allocator.h"
 
 #ifdef __x86_64__
 #include <cpuid.h>
 #endif
 #ifdef __linux__
+#include <sys/auxv.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 #endif
@@ -17,7 +18,7 @@ namespace py = pybind11;
 
 namespace aelfast {
 
-extern const InstructionSet portable, avx2, avx512, avx512_bf16, amx;
+extern const InstructionSet portable, neon_dotprod, avx2, avx_vnni, avx512, avx512_bf16, amx;
 
 namespace {
 
@@ -37,6 +38,25 @@ bool can_use_tiles() {
 }
 #endif
 
+#ifdef AELFAST_HAS_avx_vnni
+bool has_avx_vnni() {
+  unsigned a, b, c, d;
+  return __get_cpuid_count(7, 1, &a, &b, &c, &d) && a & 1u << 4;
+}
+#endif
+
+#ifdef AELFAST_HAS_neon_dotprod
+bool has_dotprod() {
+#if defined(__linux__)
+  return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#elif defined(__APPLE__)
+  return true;
+#else
+  return false;
+#endif
+}
+#endif
+
 // From the slowest to the fastest.
 py::dict usable_sets() {
   py::dict sets;
@@ -45,9 +65,15 @@ py::dict usable_sets() {
     sets[name] = py::make_tuple(py::cast(&set.widened, kStatic), py::cast(&set.bf16, kStatic));
   };
   offer("portable", portable);
+#ifdef AELFAST_HAS_neon_dotprod
+  if (has_dotprod()) offer("neon_dotprod", neon_dotprod);
+#endif
 #ifdef AELFAST_HAS_avx2
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return sets;
   offer("avx2", avx2);
+#endif
+#ifdef AELFAST_HAS_avx_vnni
+  if (has_avx_vnni()) offer("avx_vnni", avx_vnni);
 #endif
 #ifdef AELFAST_HAS_avx512
   if (!__builtin_cpu_supports("avx512vl") || !__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq"))
@@ -144,6 +170,10 @@ PYBIND11_MODULE(_cpu, module) {
       .def("linear", method(&Kernels::linear))
       .def("scaled", method(&Kernels::scaled))
       .def("adam_rows", method(&Kernels::adam_rows))
+      .def("pack_layout", method(&Kernels::pack_layout))
+      .def("quantize", method(&Kernels::quantize))
+      .def("packed_embed", method(&Kernels::packed_embed))
+      .def("packed_embed_backward", method(&Kernels::packed_embed_backward))
       .def("packed_loss", method(&Kernels::packed_loss))
       .def("packed_topk", method(&Kernels::packed_topk))
       .def("packed_sample", method(&Kernels::packed_sample));
@@ -154,8 +184,8 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("empty_cache", empty_cache);
   module.attr("SETS") = usable_sets();
 #ifdef _OPENMP
-  module.attr("THREADED") = true;
+  module.attr("OPENMP") = true;
 #else
-  module.attr("THREADED") = false;
+  module.attr("OPENMP") = false;
 #endif
 }

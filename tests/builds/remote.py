@@ -27,7 +27,7 @@ LEAF = struct.Struct("<d7q")
 def build(variant):
     """The instruction set and the command of a server: "aarch64", or a set's name for a sanitised one."""
     if variant == "aarch64":
-        name, runner, compiler, linking = "portable", [EMULATOR], [CROSS_COMPILER, "-O3"], ["-static"]
+        name, runner, compiler, linking = "neon_dotprod", [EMULATOR], [CROSS_COMPILER, "-O3"], ["-static"]
     else:
         name, runner, linking = variant, [], []
         compiler = [*BUILD["default_compiler"](), "-Og", "-g1", *SANITISERS]
@@ -35,9 +35,10 @@ def build(variant):
     flags += [f"-include{header}" for header in ("stdio.h", HERE / "masks.h")]
     flags += [f'-DAELFAST_TILE_INSTRUCTIONS="{HERE / "tiles.h"}"']
     members = " ".join(f"KERNEL({kernel})" for kernel in KERNELS)
-    serving = ["-std=c++20", "-O0", "-fno-sanitize=all", f"-I{SOURCES}", f"-DAELFAST_SET={name}"]
+    serving = ["-std=c++20", "-O0", "-fno-sanitize=all", f"-DAELFAST_SET={name}"]
     units = {
         "kernels": (source, flags),
+        "thread_pool": (SOURCES / "runtime" / "thread_pool.cpp", []),
         "server": (HERE / "server.cpp", [*serving, f"-DAELFAST_KERNELS={members}"]),
     }
     # Kept between runs, and shared by pytest's workers.

@@ -10,7 +10,7 @@
 #include <type_traits>
 #include <vector>
 
-#include "allocator.h"
+#include "runtime/allocator.h"
 
 namespace aelfast {
 

@@ -99,9 +99,9 @@ def test_a_wrong_kernel_fails(capsys, monkeypatch, kernel, spoil, names):
 
 @needs_native
 def test_a_build_without_openmp_is_named(capsys, monkeypatch):
-    monkeypatch.setattr(kernels.native.binding.module, "THREADED", False)
+    monkeypatch.setattr(kernels.native.binding.module, "OPENMP", False)
     assert main(["doctor"]) == 0
-    assert "CXX=g++ pip install" in capsys.readouterr().out
+    assert "without OpenMP" in capsys.readouterr().out
 
 
 def test_a_bad_setting_gets_one_line(capsys, monkeypatch):

@@ -87,8 +87,9 @@ def test_compilers_that_fail_do_not_fail_the_install_unless_asked_to(source, tmp
 
 def test_what_the_compiler_refuses_is_left_out(tmp_path, monkeypatch):
     """This compiler knows neither OpenMP nor AVX-512, and writes its arguments as its output."""
-    body = 'case "$*" in *-fopenmp*|*-mavx512f*) exit 1;; esac; for last; do :; done; echo "$*" > "$last"'
+    body = 'case "$*" in *-fopenmp*|*-mavx512f*|*dotprod*) exit 1;; esac; '
+    body += 'for last; do :; done; echo "$*" > "$last"'
     monkeypatch.setenv("CXX", script(tmp_path / "bin" / "c++", body))
     BUILD["build"](tmp_path / "module.so", [], tmp_path)
     linked = [word for word in (tmp_path / "module.so").read_text().split() if word.endswith(".o")]
-    assert linked == ["module.o", "portable.o", "avx2.o"]
+    assert linked == ["module.o", "allocator.o", "thread_pool.o", "portable.o", "avx2.o", "avx_vnni.o"]

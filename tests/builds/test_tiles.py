@@ -10,7 +10,7 @@ from tests.builds.remote import BUILD, HERE, SOURCES
 from tests.ops.conftest import SETS
 
 FLAGS = [*BUILD["default_compiler"](), *BUILD["FLAGS"], *BUILD["SETS"]["amx"][0], f"-I{SOURCES}", "-O1"]
-START = '#include <stdio.h>\n#include "matmul.h"\nusing namespace aelfast;\n'
+START = '#include <stdio.h>\n#include "matmul/matmul.h"\nusing namespace aelfast;\n'
 
 
 def compiled(folder, text, *flags):

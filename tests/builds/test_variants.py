@@ -11,7 +11,7 @@ import torch
 
 from aelfast import kernels
 from tests.builds import remote
-from tests.ops.conftest import SETS, poisoned_memory  # noqa: F401
+from tests.ops.conftest import ALL_SETS, SETS, poisoned_memory  # noqa: F401
 
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux" or not kernels.HAS_NATIVE, reason="needs Linux and the native back end"
@@ -25,33 +25,53 @@ def of_every_back_end():
     for path in sorted((remote.ROOT / "tests" / "ops").glob("test_*.py")):
         if path.stem.endswith(("_accuracy", "_edge_cases", "_packed")):
             for name, test in vars(import_module(f"tests.ops.{path.stem}")).items():
-                if name.startswith("test_") and "device" in inspect.signature(test).parameters:
+                if name.startswith("test_") and {"device", "int8_set"} & {
+                    *inspect.signature(test).parameters
+                }:
                     yield f"{path.stem}_{name.removeprefix('test_')}", test
 
 
-# pytest finds them here, and gives them the `device` below.
+# pytest finds them here, and gives them the fixtures below.
 globals().update(of_every_back_end())
 
 
-@pytest.fixture(scope="module", params=[*SANITISED, "aarch64"])
-def variant(request):
-    if request.param == "aarch64" and not all(map(shutil.which, (remote.CROSS_COMPILER, remote.EMULATOR))):
+def serve(variant):
+    if variant == "aarch64" and not all(map(shutil.which, (remote.CROSS_COMPILER, remote.EMULATOR))):
         pytest.skip(f"needs {remote.CROSS_COMPILER} and {remote.EMULATOR}")
-    name, command = remote.build(request.param)
+    name, command = remote.build(variant)
     server = remote.Server(command)
-    yield SimpleNamespace(name=name, server=server, sanitised=request.param in SANITISED)
+    yield SimpleNamespace(name=name, server=server, sanitised=variant != "aarch64")
     server.stop()
 
 
-@pytest.fixture
-def device(variant, monkeypatch):
+def connect(variant, monkeypatch):
     pair = remote.Kernels(variant.server, False), remote.Kernels(variant.server, True)
     monkeypatch.setattr(kernels.native.binding.module, "SETS", {variant.name: pair})
     monkeypatch.delenv("AELFAST_ISA", raising=False)
     monkeypatch.delenv("AELFAST_BACKEND", raising=False)
-    # The server has no OpenMP, so it runs three threads' uneven shares one after another.
+    # The server has no OpenMP, so three threads of our own pool take uneven shares.
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+
+
+@pytest.fixture(scope="module", params=[*SANITISED, "aarch64"])
+def variant(request):
+    yield from serve(request.param)
+
+
+@pytest.fixture(scope="module", params=[*dict.fromkeys(ALL_SETS[1:] + SANITISED[1:]), "aarch64"])
+def int8_variant(request):
+    yield from serve(request.param)
+
+
+@pytest.fixture
+def device(variant, monkeypatch):
+    connect(variant, monkeypatch)
     return "cpu"
+
+
+@pytest.fixture
+def int8_set(int8_variant, monkeypatch):
+    connect(int8_variant, monkeypatch)
 
 
 def test_the_ops_reach_the_server(device, variant):

@@ -1,4 +1,4 @@
-// The tile instructions that csrc/cpu/amx.h uses, as plain loops, after Intel's Software Developer's Manual.
+// The tile instructions that csrc/cpu/matmul/amx.h uses, as plain loops, after Intel's Software Developer's Manual.
 // Where the processor would fault, these abort. They are stricter in one way: ldtilecfg zeroes the tiles, but
 // here a tile holds NaNs until it is written. Included inside amx.h's namespace.
 

@@ -3,7 +3,9 @@ import torch
 
 from aelfast import kernels
 
-SETS = kernels.native.instruction_sets() if kernels.HAS_NATIVE else []
+ALL_SETS = kernels.native.instruction_sets() if kernels.HAS_NATIVE else []
+# AVX-VNNI differs from AVX2 in its 8-bit products alone.
+SETS = [name for name in ALL_SETS if name != "avx_vnni"]
 
 
 @pytest.fixture(params=["reference", *SETS, pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -12,6 +14,12 @@ def device(request, monkeypatch):
     monkeypatch.setenv("AELFAST_BACKEND", "reference" if request.param == "reference" else "auto")
     monkeypatch.setenv("AELFAST_ISA", request.param if request.param in SETS else "")
     return "cuda" if request.param == "cuda" else "cpu"
+
+
+@pytest.fixture(params=ALL_SETS[1:])
+def int8_set(request, monkeypatch):
+    """Selects each instruction set that has 8-bit products."""
+    monkeypatch.setenv("AELFAST_ISA", request.param)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -1,4 +1,4 @@
-"""The loss's gradients, whose light tiles some CPUs multiply in 8 bits."""
+"""The loss's gradients, whose tiles of rare words some CPUs multiply in 8 bits."""
 
 import pytest
 import torch
@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import aelfast
 from aelfast import kernels
 from tests.accuracy import check_against_formula, error, with_gradients
-from tests.paths import assert_int8, int8_share, start_counting
+from tests.paths import assert_int8, int8_share, multiplies_bf16_and_int8, start_counting
 from tests.tables import KINDS, make_tables
 
 WORDS, HIDDEN = 3003, 77
@@ -15,7 +15,7 @@ UNSUITED = "sharp", "shuffled", "no bias"  # These have a likely word in every t
 
 
 def problem(kind, device, rows):
-    if device != "cpu" or not kernels.takes_packed_projection(torch.empty(10_000, 1, dtype=torch.bfloat16)):
+    if device != "cpu" or not multiplies_bf16_and_int8():
         pytest.skip("this back end has no 8-bit matmul")
     if kernels.native.instruction_set() == "amx":
         pytest.skip("AMX multiplies every tile in bfloat16")
@@ -63,3 +63,10 @@ def test_a_nan_stays_in_its_row(device):
     inputs[0][3, 0] = torch.nan
     found = with_gradients(ours, inputs)[1]
     assert found.isnan().any(1).nonzero().tolist() == [[3]]
+
+
+def test_one_setting_turns_it_off(device, monkeypatch):
+    inputs, probabilities = problem("long-tailed", device, 330)
+    monkeypatch.setenv("AELFAST_INT8", "0")
+    check_against_formula(*losses(probabilities.multinomial(1)[:, 0]), inputs)
+    assert kernels.native.INT8["cross_entropy"] == 0

@@ -7,11 +7,10 @@ import torch
 from torch import nn
 
 import aelfast
-from aelfast import kernels
-from aelfast.nn.projection import PackedProjection, freeze
+from aelfast.nn.packed_tables import freeze
 from tests.accuracy import assert_accurate, check_against_formula, with_gradients
 from tests.ops.test_recurrence_accuracy import plain_rollout
-from tests.paths import assert_int8, int8_share, start_counting
+from tests.paths import assert_int8, int8_share, multiplies_bf16_and_int8, start_counting
 from tests.tables import HIDDEN, KINDS, WIDTH, make_tables
 
 WORDS = 14_001  # Enough tiles for some to go unaudited.
@@ -37,14 +36,14 @@ def inputs(batch, device="cpu", dtype=torch.bfloat16):
 
 
 def needs_shortcut(device="cpu"):
-    if device == "cpu" and not kernels.takes_packed_projection(torch.empty(WORDS, 1, dtype=torch.bfloat16)):
-        pytest.skip("this back end sweeps a pack as it does any tables")
+    if device == "cpu" and not multiplies_bf16_and_int8():
+        pytest.skip("the other back ends take the shorter tests of test_int8_packed.py")
     start_counting()
 
 
 def assert_took_shortcut(device, kind, *names):
     """Where a back end has the shortcut, these kernels tried it, and took it if the tables suit it."""
-    if device == "cpu" and kernels.takes_packed_projection(torch.empty(WORDS, 1, dtype=torch.bfloat16)):
+    if device == "cpu" and multiplies_bf16_and_int8():
         for name in names:
             assert_int8(name, kind not in UNSUITED[name])
 
@@ -89,12 +88,14 @@ def test_settings_carry_over(device, hard):
         assert not any(words[length:])
 
 
-@pytest.mark.parametrize("part", [2, 3, 6, 7])
+@pytest.mark.parametrize(
+    "part", ["weight_by_word", "weight_by_column", "embedding_by_word", "embedding_by_column"]
+)
 def test_every_table_of_bytes_is_used(part):
     needs_shortcut()
     packed, tensors = make_decoder("long-tailed").eval().packed(), inputs(20)
     before = with_gradients(lambda *x: packed(*x, 1), tensors)[-1]
-    tiles = getattr(packed, f"pack_{part}")
+    tiles = getattr(packed.tables._pack, part)
     tiles[0] = tiles[1]
     assert not with_gradients(lambda *x: packed(*x, 1), tensors)[-1].equal(before)
 
@@ -106,8 +107,8 @@ def test_the_audit_catches_a_forecast_that_sees_no_risk(kind):
     packed, tensors = decoder.packed(), inputs(20)
     check(decoder, tensors, 3, packed=packed)
     assert int8_share("rollout") == 1
-    for sizes in (packed.pack_1, packed.pack_5):
-        sizes.view(torch.float32)[:, 3] = 0
+    for stats in (packed.tables._pack.weight_stats, packed.tables._pack.embedding_stats):
+        stats[:, 3] = 0
     check(decoder, tensors, 3, packed=packed)
 
 
@@ -118,7 +119,7 @@ def test_every_tile_is_audited_in_turn(words):
     packed, tensors = make_decoder("steep", words=words).eval().packed(), inputs(8)
     with torch.no_grad():
         before, noticed = packed(*tensors, 14), []
-        for scales in packed.pack_7.view(torch.float32)[-14:, :WIDTH]:
+        for scales in packed.tables._pack.embedding_by_column[-14:, :WIDTH]:
             scales *= 2.0**100
             noticed.append(packed(*tensors, 14).ne(before).any(2).any(0))
             scales /= 2.0**100
@@ -160,7 +161,7 @@ def projection_problem(kind, device, rows):
     needs_shortcut(device)
     weight, _, bias = (table.to(device, torch.bfloat16) for table in make_tables(kind, WORDS))
     output = freeze(weight, bias)
-    assert isinstance(output, PackedProjection) == (device == "cpu")
+    assert isinstance(output, aelfast.PackedTables) == (device == "cpu")
     hidden = (torch.randn(rows, HIDDEN) * 0.5).to(weight)
     return output, hidden, lambda x: nn.functional.linear(x, weight.to(x), bias.to(x)).log_softmax(1)
 
@@ -185,14 +186,17 @@ def test_samples_of_any_tables(device, kind):
     output, hidden, log_softmax = projection_problem(kind, device, 131)
     uniform = 1 - torch.rand(len(hidden), dtype=torch.float64, device=device) ** 3  # Often in the tail.
     banned = [int(log_softmax(hidden).float().exp().sum(0).argmax()), 5]
-    log_probs, ids = output.sample(hidden, uniform, banned, 1.25)
+    log_probs, ids = output.sample(hidden, temperature=1.25, uniform=uniform, banned=banned)
 
     def tempered(rows):
         return (
             log_softmax(rows).index_fill(1, torch.tensor(banned, device=device), -torch.inf) / 1.25
         ).log_softmax(1)
 
-    exact, order = tempered(hidden.double()), getattr(output, "order", torch.arange(WORDS, device=device))
+    exact, order = (
+        tempered(hidden.double()),
+        torch.arange(WORDS, device=device) if output.order is None else output.order,
+    )
     chosen = exact.gather(1, ids[:, None])[:, 0]
     ends = exact.exp()[:, order].cumsum(1).gather(1, order.argsort()[ids, None])[:, 0]
     assert ((ends - chosen.exp() - 3e-3 <= uniform) & (uniform <= ends + 3e-3)).all()
@@ -206,7 +210,7 @@ def test_the_loss_on_any_tables(device, kind):
     probabilities = log_softmax(hidden.double()).exp()
     for targets in (probabilities.multinomial(1), probabilities.argmax(1, keepdim=True)):
         check_against_formula(
-            lambda x, targets=targets: output.losses(x, targets[:, 0]),
+            lambda x, targets=targets: output.cross_entropy(x, targets[:, 0], reduction="none"),
             lambda x, targets=targets: -log_softmax(x).gather(1, targets)[:, 0],
             [hidden],
         )
@@ -216,9 +220,9 @@ def test_the_loss_on_any_tables(device, kind):
 def test_a_nan_stays_in_its_row_of_a_projection(device):
     output, hidden, _ = projection_problem("long-tailed", device, 3)
     hidden[1, 0] = torch.nan
-    chosen = output.topk(hidden, 1), output.sample(hidden, torch.rand(3, device=device), [0])
+    chosen = output.topk(hidden, 1), output.sample(hidden, banned=[0])
     assert all(0 <= word < WORDS for _, ids in chosen for word in ids.flatten().tolist())
-    losses = with_gradients(lambda x: output.losses(x, chosen[1][1]), [hidden])
+    losses = with_gradients(lambda x: output.cross_entropy(x, chosen[1][1], reduction="none"), [hidden])
     for result in (chosen[0][0], chosen[1][0], *losses):
         assert result.isnan().view(3, -1).any(1).tolist() == [False, True, False]
     assert_took_shortcut(device, "long-tailed", "packed_topk", "packed_sample")

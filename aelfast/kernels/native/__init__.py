@@ -9,6 +9,7 @@ from aelfast.kernels.native.binding import (
     instruction_set,
     instruction_sets,
     multiplies_bf16,
+    multiplies_int8,
     threads,
 )
 from aelfast.kernels.native.dense import linear, scaled
@@ -22,6 +23,7 @@ __all__ = [
     "instruction_sets",
     "linear",
     "multiplies_bf16",
+    "multiplies_int8",
     "packed",
     "recurrences",
     "scaled",

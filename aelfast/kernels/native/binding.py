@@ -46,16 +46,28 @@ def multiplies_bf16() -> bool:
     return instruction_set() in ("avx512_bf16", "amx")
 
 
+def allows_int8() -> bool:
+    choice = os.environ.get("AELFAST_INT8") or "1"
+    if choice not in ("0", "1"):
+        raise ValueError(f"AELFAST_INT8 must be 0 or 1, not {choice!r}")
+    return choice == "1"
+
+
+def multiplies_int8() -> bool:
+    return allows_int8() and instruction_set() != "portable"
+
+
 def threads() -> int:
-    return torch.get_num_threads() if module.THREADED else 1
+    return torch.get_num_threads()
 
 
-def run(kernel: str, dtype: torch.dtype, *arguments: Any) -> None:
-    """Call a kernel of csrc/cpu/api.h, with its structs written out field by field."""
+def run(kernel: str, dtype: torch.dtype, *arguments: Any) -> Any:
+    """Call a kernel of csrc/cpu/api.h, with its structs written out field by field. Gives any `Paths`."""
     paths = getattr(module.SETS[instruction_set()][dtype == torch.bfloat16], kernel)(threads(), *arguments)
     if paths:
         INT8[kernel] += paths[0]
         FALLBACK[kernel] += paths[1]
+    return paths
 
 
 def workspace(like: Tensor) -> Tensor:

@@ -1,98 +1,137 @@
-"""Packs a frozen table for csrc/cpu/products.h, and calls the kernels that need only the projection."""
-
-from typing import NamedTuple
+"""`PackedSweeps` on the C++ kernels."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from aelfast.kernels import packing
-from aelfast.kernels.native.binding import matrix, row, run
-from aelfast.kernels.native.sweeps import choices
+from aelfast.kernels.interface import COUNTED, Pack, Soft, Tables
+from aelfast.kernels.native.binding import Matrix, matrix, row, run, table_fields, workspace
+from aelfast.kernels.native.sweeps import choices, empty_soft
 
-HEAD, SPAN, PANEL = 1280, 256, 64  # kHead, kSpan and kPanel there.
-_TILES_AT_ONCE = 8
-
-
-class Coarse(NamedTuple):
-    """A row for each tile of the words after the head. All but `means` are int32, which no cast changes."""
-
-    means: Tensor
-    sizes: Tensor  # A `Sizes`.
-    across: Tensor  # A `ByteTile` whose lanes are the words,
-    down: Tensor  # and one whose lanes are the columns.
+_WEIGHT_DISTANCES = 2  # A `Priority` of csrc/cpu/packed/proposal.h.
+_WORDS_AT_ONCE = 2048
 
 
-def _byte_tiles(tiles: Tensor, dim: int, noise: Tensor) -> tuple[Tensor, Tensor]:
-    """`ByteTile`s for sums along `dim` of `tiles` (N, SPAN, width), and their steps."""
-    whole, step = packing.to_bytes(tiles, dim, noise)
-    terms = torch.stack([step.flatten(1), 128 * step.flatten(1) * whole.sum(dim)], 1)
-    narrow = whole.to(torch.int8) if dim == 2 else whole.to(torch.int8).mT
-    lanes = -narrow.shape[1] % 16
-    words = F.pad(narrow, (0, -narrow.shape[2] % 4, 0, lanes)).contiguous().view(torch.int32)
-    panels = [panel.mT.flatten(1) for panel in words.split(PANEL, 1)]
-    return torch.cat([F.pad(terms, (0, lanes)).flatten(1).view(torch.int32), *panels], 1), step
+def _layout(table: Tensor) -> list[int]:
+    sizes = torch.empty(5, dtype=torch.int64, device=table.device)
+    run("pack_layout", table.dtype, table.shape[1], row(sizes))
+    return sizes.tolist()
 
 
-def _spectral_norms(tiles: Tensor, start: Tensor) -> Tensor:
-    """Squared, by the power method. It is quick where it matters: when one direction stands out."""
-    direction = start.expand(len(tiles), 1, -1)
-    for _ in range(3):
-        direction = F.normalize(direction, dim=2, eps=1e-30) @ tiles.mT @ tiles
-    return direction.norm(dim=2)[:, 0]
+def _quantize(table: Tensor, has_head: bool) -> list[Tensor]:
+    """The fields of a `QuantizedTable`. Without a head, the table's rows are never summed in 8 bits."""
+    head, span, *columns = _layout(table)
+    words, columns[2] = (table[head:], columns[2]) if has_head else (table, 0)
+    tiles = -(-len(words) // span)
+    parts = [table.new_empty(tiles, table.shape[1])]
+    parts += [workspace(table.new_empty(tiles, size, dtype=torch.float32)).zero_() for size in columns]
+    run("quantize", table.dtype, matrix(words), matrix(table[:head]), *_fields(parts))
+    return parts
 
 
-def coarse(table: Tensor, summed: bool = True) -> Coarse:
-    """For a bfloat16 `table` that is already in order. Unless its rows will be `summed`, `down` is empty."""
-    noise = packing.dither(_TILES_AT_ONCE, SPAN, table.shape[1], device=table.device)
-    head_energy, centre = torch.var_mean(table[:HEAD].float(), 0)
-
-    def pack(words: Tensor) -> Coarse:
-        tiles = words.float().view(-1, min(SPAN, len(words)), words.shape[1])
-        means = tiles.mean(1).to(table.dtype)
-        tiles -= means[:, None]
-        tiles = F.pad(tiles, (0, 0, 0, SPAN - len(words))) if len(words) < SPAN else tiles
-        across, steps = _byte_tiles(tiles, 2, noise[: len(tiles)])
-        down = _byte_tiles(tiles, 1, noise[: len(tiles)])[0] if summed else across[:, :0]
-        energies = torch.linalg.vector_norm(tiles, dim=2).square()
-        radius, energy = energies.amax(1), energies.mean(1)
-        spread = energy.maximum(_spectral_norms(tiles, noise[0, :1] - 0.5) / 4) if summed else energy
-        reach = radius + (means - centre).square().sum(1) + head_energy.sum()
-        sizes = torch.stack([steps.amax((1, 2)).square(), radius, energy, spread, reach], 1)
-        return Coarse(means, sizes.view(torch.int32), across, down)
-
-    end = len(table) - (len(table) - HEAD) % SPAN
-    with torch.autocast("cpu", enabled=False):
-        parts = [
-            pack(words)
-            for words in (*table[HEAD:end].split(_TILES_AT_ONCE * SPAN), table[end:])
-            if len(words)
-        ]
-    return Coarse(*map(torch.cat, zip(*parts, strict=True)))
+def _distances(table: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    """The mean word (1, H), and each word's squared distance from it, padded to `size`, then their median."""
+    mean = torch.stack([part.float().sum(0) for part in table.split(_WORDS_AT_ONCE)]).sum(0) / len(table)
+    squares = torch.cat([(part.float() - mean).square_().sum(1) for part in table.split(_WORDS_AT_ONCE)])
+    return mean[None], torch.cat([F.pad(squares, (0, size - len(table))), squares.median()[None]])
 
 
-def _run(kernel: str, hidden: Tensor, weight: Tensor, bias: Tensor, scale: float, *rest: Tensor) -> None:
-    run(kernel, hidden.dtype, matrix(hidden), matrix(weight), row(bias), scale, *map(matrix, rest))
+def _priorities(of_weight: Tensor, of_embedding: Tensor) -> Tensor:
+    """A word's size is the most by which its rows, or their product, exceed an ordinary word's."""
+    first, second = ((each / each[-1].clamp(min=1e-30)).clamp(1, 1e12) for each in (of_weight, of_embedding))
+    generator = torch.Generator().manual_seed(len(first))  # torch's own is left alone.
+    uniform = torch.rand(len(first), dtype=first.dtype, device=first.device, generator=generator)
+    return torch.stack([uniform, (first * second).sqrt(), of_weight, of_embedding])
 
 
-def topk(hidden: Tensor, weight: Tensor, bias: Tensor, pack: Coarse, k: int) -> tuple[Tensor, Tensor]:
-    """As in `Sweeps`, for k up to HEAD."""
-    chosen = choices(hidden, len(hidden), k)
-    _run("packed_topk", hidden, weight, bias, 1.0, *pack, *chosen)
+def pack(weight: Tensor, has_head: bool, tolerances: tuple[float, ...]) -> Pack:
+    nothing = transposed = priorities = mean = weight.new_empty(0)
+    quantized = _quantize(weight, has_head)
+    if not has_head:
+        span, tiles = _layout(weight)[1], len(quantized[0])
+        transposed = (
+            F.pad(weight, (0, 0, 0, tiles * span - len(weight))).view(tiles, span, -1).mT.flatten(0, 1)
+        )
+        mean, distances = _distances(weight, tiles * span)
+        priorities = _priorities(distances, distances)
+    return Pack._make([
+        *quantized, *[nothing] * 4, transposed.contiguous(), priorities, mean, mean,
+        weight.new_tensor(tolerances, dtype=torch.float32), weight.new_zeros(len(COUNTED), 2, dtype=torch.int64),
+    ])  # fmt: skip
+
+
+def add_embedding(pack: Pack, embedding: Tensor, tied: bool) -> Pack:
+    if not pack.priorities.numel():
+        return Pack._make([*pack[:4], *(pack[:4] if tied else _quantize(embedding, True)), *pack[8:]])
+    of_weight = pack.priorities[_WEIGHT_DISTANCES]
+    mean, of_embedding = _distances(embedding, len(of_weight) - 1)
+    return pack._replace(priorities=_priorities(of_weight, of_embedding), embedding_mean=mean)
+
+
+def record_size(pack: Pack, width: int) -> int:
+    """That of a `Record` or a `SampleRecord` in csrc/cpu/packed. The second holds V / 6 entries."""
+    if pack.priorities.numel():
+        return pack.priorities.shape[1] // 6 * 4
+    return 2 * pack.weight_centroids.shape[0] + width + 1
+
+
+def _fields(parts: list[Tensor] | tuple[Tensor, ...]) -> list[Matrix]:
+    return [matrix(part) if part.numel() else None for part in parts]
+
+
+def pack_fields(pack: Pack | None) -> list[Matrix]:
+    return [None] * (len(Pack._fields) - 1) if pack is None else _fields(pack[:-1])
+
+
+def count(pack: Pack | None, op: str, paths: tuple[int, int]) -> None:
+    if pack is not None:  # Through numpy, since autograd objects to a change in a tensor that it has saved.
+        pack.counts.numpy()[COUNTED.index(op)] += paths
+
+
+def soft_embed(hidden: Tensor, tables: Tables, pack: Pack) -> tuple[Soft, Tensor]:
+    soft = empty_soft(hidden, tables)
+    record = soft.lse.new_empty(len(hidden), record_size(pack, tables.embedding.shape[1]))
+    inputs = matrix(hidden), *table_fields(tables), *pack_fields(pack)
+    paths = run("packed_embed", hidden.dtype, *inputs, *map(matrix, (*soft, record)))
+    count(pack, "approximate_embedding", paths)
+    return soft, record
+
+
+def soft_embed_backward(
+    hidden: Tensor, tables: Tables, pack: Pack, soft: Soft, record: Tensor, grad: Tensor
+) -> Tensor:
+    d_hidden = record.new_empty(hidden.shape)
+    inputs = matrix(hidden), *table_fields(tables), *pack_fields(pack)
+    paths = run("packed_embed_backward", hidden.dtype, *inputs, *map(matrix, (*soft, record, grad, d_hidden)))
+    count(pack, "approximate_embedding", paths)
+    return d_hidden.to(hidden.dtype)
+
+
+def _projection(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, scale: float, pack: Pack
+) -> list[object]:
+    return [matrix(hidden), matrix(weight), row(bias), scale, *pack_fields(pack)]
+
+
+def cross_entropy(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, pack: Pack
+) -> tuple[Tensor, Tensor]:
+    losses, d_hidden = (hidden.new_empty(shape, dtype=torch.float32) for shape in (len(hidden), hidden.shape))
+    inputs = *_projection(hidden, weight, bias, 1.0, pack), record_size(pack, hidden.shape[1])
+    paths = run("packed_loss", hidden.dtype, *inputs, *map(matrix, (target, losses, d_hidden)))
+    count(pack, "cross_entropy", paths)
+    return losses, d_hidden
+
+
+def topk(hidden: Tensor, weight: Tensor, bias: Tensor | None, k: int, pack: Pack) -> tuple[Tensor, Tensor]:
+    chosen, inputs = choices(hidden, len(hidden), k), _projection(hidden, weight, bias, 1.0, pack)
+    count(pack, "topk", run("packed_topk", hidden.dtype, *inputs, *map(matrix, chosen)))
     return chosen
 
 
 def sample(
-    hidden: Tensor, weight: Tensor, bias: Tensor, pack: Coarse, scale: float, uniform: Tensor
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, scale: float, uniform: Tensor, pack: Pack
 ) -> tuple[Tensor, Tensor]:
-    """As in `Sweeps`."""
-    chosen = choices(hidden, len(hidden))
-    _run("packed_sample", hidden, weight, bias, scale, *pack, uniform, *chosen)
+    chosen, inputs = choices(hidden, len(hidden)), _projection(hidden, weight, bias, scale, pack)
+    count(pack, "sample", run("packed_sample", hidden.dtype, *inputs, *map(matrix, (uniform, *chosen))))
     return chosen
-
-
-def loss(hidden: Tensor, weight: Tensor, bias: Tensor, pack: Coarse, target: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's -log p[target] (N,) and its gradient (N, H), in float32."""
-    results = [hidden.new_empty(shape, dtype=torch.float32) for shape in (hidden.shape[:1], hidden.shape)]
-    _run("packed_loss", hidden, weight, bias, 1.0, *pack, target, *results)
-    return results[0], results[1]

@@ -1,13 +1,20 @@
 """The `Recurrences` on the C++ kernels, whose loops run with the GIL released."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
-from aelfast.kernels.interface import Attention, Cell, Scan, ScanGradients, Tables, Trace, TraceGradients
+from aelfast.kernels.interface import (
+    Attention,
+    Cell,
+    Pack,
+    Scan,
+    ScanGradients,
+    Tables,
+    Trace,
+    TraceGradients,
+)
 from aelfast.kernels.native.binding import Matrix, column, matrix, row, run, table_fields, workspace
-from aelfast.kernels.native.packed import coarse
+from aelfast.kernels.native.packed import count, pack_fields
 
 
 def _attention_fields(attention: Attention | None) -> tuple[Matrix, ...]:
@@ -69,17 +76,8 @@ def _cell_fields(cell: Cell) -> tuple[Matrix, ...]:
     return matrix(cell.weight_ih), matrix(cell.weight_hh), row(cell.bias_ih), row(cell.bias_hh)
 
 
-def pack(weight: Tensor, embedding: Tensor) -> list[Tensor]:
-    return [*coarse(weight), *coarse(embedding)]
-
-
-def record_size(pack: Sequence[Tensor], width: int) -> int:
-    """That of `Record` in csrc/cpu/shortcut.h."""
-    return 2 * pack[0].shape[0] + width + 1
-
-
-def _pack_fields(pack: Sequence[Tensor], record: Tensor) -> list[Matrix]:
-    return [*map(matrix, pack), matrix(record)] if pack else [None] * 9
+def _pack_fields(pack: Pack | None, record: Tensor) -> list[Matrix]:
+    return [*pack_fields(pack), None if pack is None else matrix(record)]
 
 
 def _trace_fields(trace: Trace) -> list[Matrix]:
@@ -95,13 +93,13 @@ def rollout(
     lengths: Tensor,
     straight_through: bool,
     end_id: int,
-    pack: Sequence[Tensor],
+    pack: Pack | None,
     record: Tensor,
 ) -> Trace:
     trace = Trace(*(part.zero_() for part in Trace.empty(first_input, noise)))
     torch.clamp(lengths, 0, noise.shape[0], out=trace.lengths)
     inputs = matrix(first_input), matrix(state), *_cell_fields(cell), *table_fields(tables)
-    run(
+    paths = run(
         "rollout",
         state.dtype,
         *inputs,
@@ -111,6 +109,7 @@ def rollout(
         end_id,
         *_trace_fields(trace),
     )
+    count(pack, "approximate_embedding", paths)
     return trace
 
 
@@ -120,12 +119,12 @@ def rollout_backward(
     cell: Cell,
     tables: Tables,
     grad: Tensor,
-    pack: Sequence[Tensor],
+    pack: Pack | None,
     record: Tensor,
 ) -> TraceGradients:
     result = TraceGradients(*(part.zero_() for part in TraceGradients.empty(state, grad)))
     inputs = *_trace_fields(trace), matrix(state), *_cell_fields(cell), *table_fields(tables)
-    run(
+    paths = run(
         "rollout_backward",
         state.dtype,
         *inputs,
@@ -133,4 +132,5 @@ def rollout_backward(
         matrix(grad),
         *map(matrix, result),
     )
+    count(pack, "approximate_embedding", paths)
     return result

@@ -6,21 +6,25 @@ import torch
 from torch import Tensor
 
 from aelfast.kernels.interface import Gradients, Soft, Tables
-from aelfast.kernels.native.binding import matrix, row, run, table_fields, threads
+from aelfast.kernels.native.binding import allows_int8, matrix, row, run, table_fields, threads
 
 # Each thread sums a gradient of `hidden` over its own words. This bounds the floats in all those sums.
 _PARTIAL_SUMS = 1 << 25
 
 
-def soft_embed(hidden: Tensor, tables: Tables) -> Soft:
+def empty_soft(hidden: Tensor, tables: Tables) -> Soft:
     rows = hidden.shape[0]
     expected = hidden.new_empty(rows, tables.embedding.shape[1], dtype=torch.float32)
-    soft = Soft(
+    return Soft(
         expected,
         torch.empty_like(expected),
         hidden.new_empty(rows, dtype=torch.int64),
         expected.new_empty(rows),
     )
+
+
+def soft_embed(hidden: Tensor, tables: Tables) -> Soft:
+    soft = empty_soft(hidden, tables)
     run("soft_embed", hidden.dtype, matrix(hidden), *table_fields(tables), *map(matrix, soft))
     return soft
 
@@ -69,7 +73,7 @@ def cross_entropy(
     d_bias = losses.new_empty(weight.shape[0]) if needs[2] else None
     inputs = matrix(hidden), matrix(weight), row(bias), 1.0, matrix(target), matrix(row_weight), smoothing
     outputs = matrix(losses), matrix(lse), matrix(d_hidden), matrix(d_weight), row(d_bias)
-    run("cross_entropy", hidden.dtype, *inputs, *outputs)
+    run("cross_entropy", hidden.dtype, *inputs, allows_int8(), *outputs)
     return losses, lse, (d_hidden, d_weight, d_bias)
 
 

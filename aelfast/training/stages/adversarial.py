@@ -53,7 +53,8 @@ class Adversarial(Stage):
         """`discrimination` of the real replies from newly generated ones."""
 
     def begin(self) -> None:
-        self.decoder = Decoder(self.generator, dtype=self.validation.cluster.dtype)
+        cluster = self.validation.cluster
+        self.decoder = Decoder(self.generator, dtype=cluster.dtype, tolerance=cluster.tolerance)
         self.margins: Scores = {}  # of the latest validation
 
     def groups(self) -> dict[str, Group]:

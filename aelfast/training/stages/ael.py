@@ -96,6 +96,7 @@ class Ael(Adversarial):
             self.relevance = Relevance(self.generator, matcher)
         with self.validation.cluster.autocast():
             self.replier = self.generator.soft_replier(
+                self.decoder.output,
                 noise_std=settings.noise_variance**0.5,
                 temperature=settings.temperature,
                 straight_through=settings.straight_through,

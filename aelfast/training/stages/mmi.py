@@ -39,7 +39,8 @@ class TuneMmi(Stage):
         return {}
 
     def begin(self) -> None:
-        self.decoder = Decoder(self.generator, self.networks.language_model, self.validation.cluster.dtype)
+        cluster, models = self.validation.cluster, (self.generator, self.networks.language_model)
+        self.decoder = Decoder(*models, cluster.dtype, tolerance=cluster.tolerance)
 
     def phases(self, step: int) -> list[Phase]:
         return []
