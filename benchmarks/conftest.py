@@ -54,6 +54,12 @@ def dtype(request: pytest.FixtureRequest, device: torch.device) -> torch.dtype:
 
 
 @pytest.fixture
+def without_bfloat16(device: torch.device, dtype: torch.dtype) -> None:
+    if not kernels.tolerance(device) or dtype != torch.float32:
+        pytest.skip("needs a CPU without bfloat16, or the AVX2 variables of benchmarks/survey.py")
+
+
+@pytest.fixture
 def contest(
     request: pytest.FixtureRequest, benchmark: Any, device: torch.device, dtype: torch.dtype
 ) -> Iterator[Contest]:

@@ -135,6 +135,7 @@ class Contest:
         plain: Work | None = None,
         flops: float = 0,
         traffic: float = 0,
+        budget: float = 4.0,
     ) -> None:
         """Record `ours` against the fastest of `rivals`, which run at the same dtype.
 
@@ -145,7 +146,7 @@ class Contest:
         if device.type == "cuda" and on_gpu:
             eager |= (more := on_gpu())
             ours, rivals, notes = gpu_rivals.enter(ours, rivals, more, partial(alone, device=device))
-        result = race(ours, rivals, device)
+        result = race(ours, rivals, device, budget)
         self.record(result, gpu_target if device.type == "cuda" and gpu_target else target, flops, traffic)
         self.benchmark.extra_info.update(
             speedup_over_plain=alone(plain, device) / result.ours if plain and self.with_plain else None,

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -17,8 +18,9 @@ def _chunked(function: Callable[..., Tensor], words: int) -> Rivals:
     return {f"{size}-word chunks": partial(function, size) for size in CHUNKS if size < words}
 
 
-def _logits(size: int, hidden: Tensor, weight: Tensor, bias: Tensor) -> Iterator[Tensor]:
-    return (F.linear(hidden, *part) for part in zip(weight.split(size), bias.split(size), strict=True))
+def _logits(size: int, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Iterator[Tensor]:
+    biases = repeat(None) if bias is None else bias.split(size)
+    return (F.linear(hidden, *part) for part in zip(weight.split(size), biases, strict=False))
 
 
 def _log_sum_exp(scores: Tensor) -> Tensor:
@@ -123,7 +125,7 @@ def _sample_in_chunks(size: int, hidden: Tensor, weight: Tensor, bias: Tensor) -
     ids = chunks * size
     for chunk in chunks.unique().tolist():
         rows, words = (chunks == chunk).nonzero()[:, 0], slice(chunk * size, (chunk + 1) * size)
-        within, word = sample(hidden[rows], weight[words], bias[words])
+        within, word = sample(hidden[rows], weight[words], bias if bias is None else bias[words])
         log_probs[rows] += within
         ids[rows] += word
     return log_probs, ids

@@ -21,6 +21,7 @@ import torch
 from torch import Tensor, nn
 
 import aelfast
+from aelfast import kernels
 from aelfast.doctor import conditions
 from aelfast.doctor.timing import Work, race
 from benchmarks import stock
@@ -112,8 +113,16 @@ def races(
         rivals = {name: partial(stock_rollout, op, decoder) for name, op in embedders.items()}
         roll = partial(forward_and_backward, inputs=[fed[0].detach(), state, STEPS], wanted=[state])
         yield "rollout", roll, decoder, rivals
-        if dtype == torch.bfloat16:
-            yield "packed rollout", roll, decoder.packed(), rivals
+    tolerance = kernels.tolerance(CPU)
+    if small and kernels.takes_pack(weight, tolerance):
+        packed = decoder.packed(tolerance=tolerance)
+        yield "packed rollout", roll, packed, rivals
+        frozen = decoder.projection.weight, decoder.projection.bias
+        rivals = {
+            name: partial(op, weight=frozen[0], bias=frozen[1])
+            for name, op in eager(stock.topks(shape.words)).items()
+        }
+        yield "packed top 10", lambda op: partial(op, hidden=state.detach(), k=10), packed.tables.topk, rivals
 
 
 def measure(shapes: list[Shape], dtype: torch.dtype) -> Records:

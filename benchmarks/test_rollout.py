@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 import aelfast
+from aelfast import kernels
 from aelfast.doctor.timing import Work
 from benchmarks import gpu_rivals, inputs, stock
 from benchmarks.harness import Contest
@@ -38,12 +39,14 @@ def frozen_decoder(shape: Shape, device: torch.device, dtype: torch.dtype) -> nn
     return aelfast.nn.AELDecoder(cell, projection, nn.Embedding.from_pretrained(embedding), 0.1**0.5)
 
 
-def _race(contest: Contest, decoder: nn.Module, state: Tensor, packed: bool, target: float) -> None:
+def _race(
+    contest: Contest, decoder: nn.Module, state: Tensor, packed: bool, target: float, steps: int = STEPS
+) -> None:
     if packed and contest.device.type != "cpu":
         pytest.skip("only a CPU packs its tables")
     weight, embedding = decoder.projection.weight, decoder.embedding.weight
 
-    def work(function: Callable[..., Tensor], decoder: nn.Module, steps: int = STEPS) -> Work:
+    def work(function: Callable[..., Tensor], decoder: nn.Module, steps: int = steps) -> Work:
         like = decoder.cell.weight_hh
         fed, start = (
             embedding[inputs.word_ids(len(embedding), len(state))].to(like),
@@ -62,14 +65,17 @@ def _race(contest: Contest, decoder: nn.Module, state: Tensor, packed: bool, tar
     rivals = {name: partial(stock_rollout, embed) for name, embed in stock.embedders(len(weight)).items()}
     finalists = contest.shortlist({name: work(rival, decoder, 3) for name, rival in rivals.items()})
     contest(
-        work(nn.Module.__call__, decoder.packed() if packed else decoder),
+        work(
+            nn.Module.__call__,
+            decoder.packed(tolerance=kernels.tolerance(contest.device)) if packed else decoder,
+        ),
         {name: work(rivals[name], decoder) for name in finalists},
         plain=work(rivals["eager"], copy.deepcopy(decoder).float()) if len(state) <= 64 else None,
         target=target,
         gpu_target=2 if target > 1 else None,
         on_gpu=on_gpu,
-        flops=4 * STEPS * len(state) * (weight.numel() + embedding.numel()),
-        traffic=2 * STEPS * (weight.nbytes + embedding.nbytes),
+        flops=4 * steps * len(state) * (weight.numel() + embedding.numel()),
+        traffic=2 * steps * (weight.nbytes + embedding.nbytes),
     )
 
 
@@ -85,10 +91,26 @@ def test_packed_rollout(contest: Contest, shape: Shape, target: float) -> None:
     _race(contest, decoder, torch.randn(shape.rows, shape.hidden), True, target)
 
 
-def test_packed_rollout_on_trained_tables(contest: Contest, request: pytest.FixtureRequest) -> None:
+def _trained(contest: Contest, request: pytest.FixtureRequest) -> tuple[nn.Module, Tensor]:
     if not (path := request.config.getoption("--tables")):
         pytest.skip("--tables names no file from benchmarks/real_tables.py")
     tensors, decoder = load_file(path), frozen_decoder(Shape(64), contest.device, contest.dtype)
     state = tensors.pop("state")[:64]
     decoder.load_state_dict(tensors)
-    _race(contest, decoder, state, True, 4)
+    return decoder, state
+
+
+def test_packed_rollout_on_trained_tables(contest: Contest, request: pytest.FixtureRequest) -> None:
+    _race(contest, *_trained(contest, request), True, 4)
+
+
+@pytest.mark.usefixtures("without_bfloat16")
+@pytest.mark.parametrize("tables", ["random tables", "trained tables"])
+def test_packed_rollout_of_10_steps_without_bfloat16(
+    contest: Contest, request: pytest.FixtureRequest, tables: str
+) -> None:
+    if tables == "trained tables":
+        decoder, state = _trained(contest, request)
+    else:
+        decoder, state = frozen_decoder(Shape(64), contest.device, contest.dtype), torch.randn(64, 200).tanh()
+    _race(contest, decoder, state, True, 3.5, steps=10)

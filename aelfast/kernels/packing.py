@@ -11,14 +11,13 @@ AUTO_TOLERANCE = 0.003  # On float32 tables, where the hardware left no other ch
 _LINE = 32  # A table's rows are zero-padded to whole cache lines.
 
 
-def tolerances(
-    dtype: torch.dtype, tolerance: float | None, has_head: bool = False
-) -> tuple[float, float, float]:
+def tolerances(dtype: torch.dtype, tolerance: float | None) -> tuple[float, float, float]:
     """The relative errors allowed in a result and in the gradient of an expected embedding, and the factor
     by which importance sampling may raise both where the logits are large."""
     if tolerance is not None:
-        # By tiles, a gradient has the forward pass's error on top of its own, so the two share the variance.
-        share = tolerance * (0.5**0.5 if has_head else 1)
+        # The kernels get half of the variance: their errors are estimates, and by tiles a gradient has the
+        # forward pass's error on top of its own.
+        share = tolerance * 0.5**0.5
         return share, share, 1.0
     # Stock bfloat16 errs by at least 0.23% and 0.55%. These, added in quadrature to the dense kernels' own
     # error, stay under twice that. It also rounds every logit, by 2% of its probability at a size of 18.
@@ -27,7 +26,7 @@ def tolerances(
 
 def suits(weight: Tensor, tolerance: float | None) -> bool:
     words, width = weight.shape
-    allowed = tolerances(weight.dtype, tolerance)[0]
+    allowed = tolerances(weight.dtype, None)[0] if tolerance is None else tolerance
     return words >= FEWEST_WORDS and width <= WIDEST and allowed >= FINEST_TOLERANCE
 
 

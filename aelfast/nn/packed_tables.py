@@ -64,7 +64,7 @@ class PackedTables(FrozenProjection, nn.Module):
         for name, buffer in (buffers | {"places": None if order is None else order.argsort()}).items():
             self.register_buffer(name, buffer, persistent=False)
         if packable:
-            allowed = packing.tolerances(table.dtype, tolerance, order is not None)
+            allowed = packing.tolerances(table.dtype, tolerance)
             self._pack = kernels.packed_sweeps().pack(self.weight, order is not None, allowed)
         if embedding is not None:
             self._set_embedding(embedding, tied=embedding is weight)

@@ -45,19 +45,21 @@ def _priorities(of_weight: Tensor, of_embedding: Tensor) -> Tensor:
 
 
 def pack(weight: Tensor, has_head: bool, tolerances: tuple[float, ...]) -> Pack:
-    nothing = transposed = priorities = mean = weight.new_empty(0)
     quantized = _quantize(weight, has_head)
-    if not has_head:
-        span, tiles = _layout(weight)[1], len(quantized[0])
-        transposed = (
-            F.pad(weight, (0, 0, 0, tiles * span - len(weight))).view(tiles, span, -1).mT.flatten(0, 1)
-        )
-        mean, distances = _distances(weight, tiles * span)
-        priorities = _priorities(distances, distances)
-    return Pack._make([
-        *quantized, *[nothing] * 4, transposed.contiguous(), priorities, mean, mean,
-        weight.new_tensor(tolerances, dtype=torch.float32), weight.new_zeros(len(COUNTED), 2, dtype=torch.int64),
-    ])  # fmt: skip
+    result = Pack._make([*quantized, *[weight.new_empty(0)] * (len(Pack._fields) - len(quantized))])._replace(
+        tolerances=weight.new_tensor(tolerances, dtype=torch.float32),
+        counts=weight.new_zeros(len(COUNTED), 2, dtype=torch.int64),
+    )
+    if has_head:
+        return result
+    span, tiles = _layout(weight)[1], len(result.weight_centroids)
+    whole_tiles = F.pad(weight, (0, 0, 0, tiles * span - len(weight))).reshape(tiles, span, -1)
+    mean, distances = _distances(weight, tiles * span)
+    return result._replace(
+        transposed=whole_tiles.mT.contiguous().flatten(0, 1),
+        priorities=_priorities(distances, distances),
+        weight_mean=mean,
+    )
 
 
 def add_embedding(pack: Pack, embedding: Tensor, tied: bool) -> Pack:
