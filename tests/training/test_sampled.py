@@ -34,14 +34,16 @@ STAGES = ["mimic", "lm_pretraining", "mle", "language_model"]
 
 
 @pytest.mark.parametrize(
-    ("words", "softmax", "device", "sampled"),
-    [(4096, "auto", "cpu", True), (4096, "auto", "cuda", False), (4096, "full", "cpu", False),
-     (3000, "auto", "cpu", False), (3000, "sampled", "cuda", True)],
+    ("words", "width", "softmax", "device", "sampled"),
+    [(4096, 200, "auto", "cpu", True), (4096, 200, "auto", "cuda", False), (4096, 200, "full", "cpu", False),
+     (3000, 200, "auto", "cpu", False), (4096, 50, "auto", "cpu", False),
+     (3000, 50, "sampled", "cuda", True)],
 )  # fmt: skip
-def test_it_is_the_default_for_a_large_vocabulary_on_a_cpu(tmp_path, words, softmax, device, sampled):
+def test_it_is_the_default_for_large_tables_on_a_cpu(tmp_path, words, width, softmax, device, sampled):
     names = map("".join, product(string.ascii_lowercase, repeat=3))
     pairs = [(next(names), next(names)) for _ in range(words // 2)]
-    stage = make_stage(tmp_path, "seq2seq", "mle", SAMPLED | {"training.softmax": softmax}, pairs).stage
+    settings = SAMPLED | {"training.softmax": softmax, "model.hidden_size": width}
+    stage = make_stage(tmp_path, "seq2seq", "mle", settings, pairs).stage
     assert stage.prefers_sampling(torch.device(device)) == sampled
 
 

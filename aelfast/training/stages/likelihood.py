@@ -18,8 +18,8 @@ from aelfast.training.checkpoints import Scores
 from aelfast.training.cluster import Losses
 from aelfast.training.stages.base import Group, Loss, Phase, Stage, Totals
 
-# With fewer words than this, the full softmax is as quick.
-FEWEST_SAMPLED_WORDS = 4096
+# With fewer words or fewer weights in the output layer, the full softmax is as quick.
+FEWEST_SAMPLED_WORDS, FEWEST_SAMPLED_WEIGHTS = 4096, 500_000
 
 
 def teacher_forced(
@@ -60,7 +60,9 @@ class Likelihood(Stage):
     def prefers_sampling(self, device: torch.device) -> bool:
         if self.config.training.softmax != "auto":
             return self.config.training.softmax == "sampled"
-        return device.type == "cpu" and len(self.corpus.codec) >= FEWEST_SAMPLED_WORDS
+        weight = self.model.projection.weight
+        large = len(weight) >= FEWEST_SAMPLED_WORDS and weight.numel() >= FEWEST_SAMPLED_WEIGHTS
+        return large and device.type == "cpu"
 
     def sparse_tables(self) -> list[Tensor]:
         return self.model.tables() if self.sampled else []
