@@ -403,7 +403,7 @@ def test_an_ambiguous_file_lists_its_columns_and_reads_with_the_option(save, nam
         ("a.srt", "1\n0:00:01,0 --> 0:00:02,0\na\n\n2\n0:03 --> 0:04\nb\n", "cue 1 is followed"),
         ("a.vtt", "WEBVTT\n\n00:01.000 --> 00:02.000\nso<00:00:01.500><c> we</c>\n", "automatic captions"),
         ("a.parquet", "PAR1 cut short", "not a readable Parquet"),
-        ("a.tsv.gz", gzip.compress(TSV.encode())[:-12], "cut short"),
+        ("a.tsv.gz", gzip.compress(TSV.encode(), mtime=0)[:-12], "cut short"),
     ],
 )
 def test_a_bad_file_gets_one_line_with_its_name(save, name, text, message):
