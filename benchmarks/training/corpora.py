@@ -17,7 +17,7 @@ class Case(NamedTuple):
     prefix: Path
     steps: int
     min_count: int
-    # The adaptive softmax's options: of those tried, the ones that leave us the smallest lead.
+    # The adaptive softmax's options: of those tried, the ones with the best perplexity.
     adaptive: str
     # How many times sooner we should be than the released command and than the adaptive softmax.
     targets: tuple[float, float]
@@ -27,7 +27,7 @@ class Case(NamedTuple):
 
 
 def dialogue(prefix: Path) -> Case:
-    return Case("dialogue", prefix, 2600, 0, "--cutoffs 500 3000 10000 --div-value 2", (4, 2))
+    return Case("dialogue", prefix, 2600, 0, "--cutoffs 1500 6000 --div-value 1.5", (4, 2))
 
 
 def halves(sentences: Path, folder: Path) -> Case:

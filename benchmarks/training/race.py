@@ -23,7 +23,7 @@ ROOT = Path(__file__).resolve().parents[2]
 RELEASED = "5dc0c89"  # The last commit with only the full softmax.
 COMMON_WORDS = 2000
 # Shorter runs, as shares of the steps, give our curve. The rate decays within each.
-SHARES = 0.25, 0.4, 0.6, 0.8
+SHARES = 0.25, 0.5, 0.7, 0.8, 0.9
 
 
 def build_released(folder: Path) -> Path:

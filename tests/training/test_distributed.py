@@ -132,4 +132,5 @@ def test_accelerate_launch(tmp_path):
     result = launch("accelerate", "aelfast", *train_arguments(tmp_path, "gan-ael", steps=2))
     assert result.returncode == 0, result.stderr
     assert result.stderr.count("2 processes") == 1
-    assert [line.partition(":")[0] for line in result.stdout.splitlines()] == ["mle", "discriminator", "ael"]
+    stages = [line.partition(":")[0] for line in result.stdout.splitlines()]
+    assert stages == ["mle", "matcher", "discriminator", "ael"]
