@@ -28,8 +28,10 @@ test: .venv/installed-dev $(OLDEST_TRITON)
 test-wide: .venv/installed-dev $(OLDEST_TRITON)
 	$(PYTEST) -m wide tests/gpu $(ARGS)
 
+# With CORPORA, which are options of benchmarks.training, it also times whole trainings.
 bench: .venv/installed-dev
 	$(BIN)/python -m pytest benchmarks $(ARGS)
+	$(if $(CORPORA),$(BIN)/python -m benchmarks.training build/training.json $(CORPORA))
 
 # This one is for a machine with no network, so it uses the packages that are there.
 gpu-check:

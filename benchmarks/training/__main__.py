@@ -23,7 +23,7 @@ def main() -> None:
     parser.add_argument("--sentences", type=Path, help="one sentence a line, with 150,000 words or more")
     parser.add_argument("--dialogue", type=Path, help="the prefix of .train.tsv, .valid.tsv and .test.tsv")
     parser.add_argument("--released", type=Path, help=f"a built checkout of {RELEASED}; default: make one")
-    parser.add_argument("--seeds", type=int, default=2)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
     args = parser.parse_args()
     if not (args.sentences or args.dialogue):
         parser.error("give --sentences, --dialogue or both")

@@ -89,11 +89,11 @@ def adaptive(case: Case, scratch: Path, seed: int) -> dict[str, Any]:
     return cost | {"seconds": curve[-1][0], "valid": curve[-1][1], "curve": curve}
 
 
-def race(case: Case, released: Path, scratch: Path, seeds: int) -> dict[str, Any]:
+def race(case: Case, released: Path, scratch: Path, seeds: list[int]) -> dict[str, Any]:
     """The adaptive softmax and our shorter runs take the first seed alone."""
-    found: dict[str, Any] = {"targets": case.targets, "ours": [], "released": []}
-    for seed in range(seeds):
+    found: dict[str, Any] = {"targets": case.targets, "seeds": seeds, "ours": [], "released": []}
+    for seed in seeds:
         found["ours"].append(train(case, ROOT, scratch, seed, case.steps))
         found["released"].append(train(case, released, scratch, seed, case.steps))
-    found["shorter"] = [train(case, ROOT, scratch, 0, round(share * case.steps)) for share in SHARES]
-    return found | {"adaptive": adaptive(case, scratch, 0) | {"options": case.adaptive}}
+    found["shorter"] = [train(case, ROOT, scratch, seeds[0], round(share * case.steps)) for share in SHARES]
+    return found | {"adaptive": adaptive(case, scratch, seeds[0]) | {"options": case.adaptive}}
