@@ -166,7 +166,7 @@ class AelConfig(AdversarialConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         if not (self.adversarial_weight or self.mle_weight):
-            raise UserError("adversarial_weight and mle_weight are both 0, which leaves nothing to train on")
+            raise UserError("adversarial_weight and mle_weight cannot both be 0")
 
 
 @dataclass(frozen=True)

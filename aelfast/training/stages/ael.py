@@ -43,21 +43,21 @@ class Ael(Adversarial):
     def loss(self, batch: Batch, totals: Totals, train_discriminator: bool) -> Losses:
         settings = self.config.ael
         logged = self.contest(batch, totals, train_discriminator) if settings.adversarial_weight else {}
-        loss = settings.adversarial_weight * logged.get("generator_loss", torch.zeros(()))
+        loss = settings.adversarial_weight * logged.get("generator_loss", batch.query.ids.new_zeros(()))
         if self.relevance:
             logged["cosine"] = self.cosine(self.relevance, batch, totals)
             loss = loss - settings.matcher_weight * logged["cosine"]
         if settings.search_weight:
             loss = loss + settings.mle_weight * settings.search_weight * self.dullness(batch, totals)
-        loss = self.steering.pressure * loss
+        if settings.steering:
+            loss = self.steering.pressure * loss
+            logged["pressure"] = loss.new_full(
+                (), self.steering.pressure * len(batch.query.ids) / totals.pairs
+            )
         if settings.mle_weight:
             logged["nll"] = teacher_forced(self.generator, batch, totals, self.decoder.output)["nll"]
             loss = loss + settings.mle_weight * logged["nll"]
-        logged["loss"] = loss + logged.get("discriminator_loss", 0)
-        if settings.steering:
-            share = len(batch.query.ids) / totals.pairs
-            logged["pressure"] = logged["loss"].new_full((), self.steering.pressure * share)
-        return logged
+        return logged | {"loss": loss + logged.get("discriminator_loss", 0)}
 
     def contest(self, batch: Batch, totals: Totals, train_discriminator: bool) -> Losses:
         """The generator's loss through the approximate embeddings and, if it is to step, its judge's."""
