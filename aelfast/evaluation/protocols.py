@@ -44,6 +44,12 @@ def _identify(name: str, bot: Bot) -> System:
     return System(name, digest.hexdigest()[:16])
 
 
+def _seed(bot: Bot, query: str) -> int:
+    """Every rater sees the same samples. Reranking has fixed replies already: those that users get."""
+    reranks = bot.decoding.best_of and not bot.decoding.sample
+    return bot.decoding.seed if reranks else random.Random(query).getrandbits(32)
+
+
 class Session:
     """One rater at work. With `pairwise`, Xu et al.'s comparison of two bots; else Kim et al.'s scores."""
 
@@ -94,14 +100,12 @@ class Session:
 
     def _rate_one(self, query: str, systems: list[System]) -> None:
         bots = [self.bots[system] for system in systems]
-        # Seeded afresh by the query, so that a system that samples shows every rater the same replies.
-        seed = random.Random(query).getrandbits(32)
         try:
             if self.pairwise:
-                replies = [bot.n_best([query], REPLIES_SHOWN, seed=seed)[0] for bot in bots]
+                replies = [bot.n_best([query], REPLIES_SHOWN, seed=_seed(bot, query))[0] for bot in bots]
                 answer = self._prefer(query, replies)
             else:
-                replies = [bots[0].reply([query], seed=seed)]
+                replies = [bots[0].reply([query], seed=_seed(bots[0], query))]
                 answer = self._score(query, replies[0][0])
         except _Skip:
             return
