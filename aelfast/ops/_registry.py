@@ -24,7 +24,8 @@ def is_plain(*args: Any) -> bool:
     ):
         return False
     for arg in args:
-        if isinstance(arg, Tensor) and (type(arg) not in _PLAIN or arg.is_meta or arg.is_neg()):
+        kind = type(arg)  # isinstance is slow on what is no tensor.
+        if (arg.is_meta or arg.is_neg()) if kind in _PLAIN else issubclass(kind, Tensor):
             return False
     return True
 

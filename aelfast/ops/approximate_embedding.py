@@ -98,7 +98,8 @@ def _backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, .
     if grad is None:
         return (None,) * 6
     saved, needs = ctx.saved_tensors, ctx.needs_input_grad[:4]
-    inputs, soft, grad = saved[:4], saved[4:], grad.to(dtype=saved[0].dtype)
+    inputs, soft, dtype = saved[:4], saved[4:], saved[0].dtype
+    grad = grad if grad.dtype == dtype else grad.to(dtype)
     if torch.is_grad_enabled():
         formula = partial(reference.approximate_embedding, scale=ctx.scale)
         return *through_formula(formula, inputs, needs, grad), None, None

@@ -36,12 +36,15 @@ def launch(
     if device != active.get_current_device():
         with torch.cuda.device(device):
             return launch(kernel, grid, tensors, numbers, constants, warps)
-    compiled = load(kernel, device, [t if t is None else t.dtype for t in tensors], numbers, constants, warps)
-    compiled.run(
-        *grid, 1, active.get_current_stream(device), compiled.function, compiled.packed_metadata,
-        None, None, None, *[t if t is None else t.data_ptr() for t in tensors], *numbers, *constants,
-    )  # fmt: skip
-    return None
+    dtypes: list[torch.dtype | None] = []
+    pointers: list[int | None] = []
+    for tensor in tensors:
+        dtypes.append(tensor if tensor is None else tensor.dtype)
+        pointers.append(tensor if tensor is None else tensor.data_ptr())
+    compiled, stream = load(kernel, device, dtypes, numbers, constants, warps), active.get_current_stream(device)
+    # The Nones stand for Triton's profiling hooks and their metadata.
+    head = grid[0], grid[1], 1, stream, compiled.function, compiled.packed_metadata, None, None, None
+    return compiled.run(*head, *pointers, *numbers, *constants)
 
 
 def load(

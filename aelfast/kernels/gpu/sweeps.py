@@ -48,7 +48,7 @@ def soft_embed_backward(
 
     weight, embedding, biases, scale = staged = stage(tables, hidden.dtype, plan)
     rows, (words, width) = hidden.shape[0], weight.shape
-    grad_hidden = torch.empty_like(hidden) if for_hidden else None
+    grad_hidden = hidden.new_empty(rows, width) if for_hidden else None
     terms = floats(hidden, 4, padded_count(rows)) if for_weight or for_bias else None
     grad_weight = grad_embedding = grad_bias = None
     if for_hidden or terms is not None:

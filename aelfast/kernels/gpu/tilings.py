@@ -91,6 +91,7 @@ def fits(tiling: Tiling, load: Load, gpu: Card) -> bool:
         and tile_bytes <= 256 * 32 * tiling.warps  # Every copy in flight has its address in registers.
         and padded(load.summed) + (3 if gpu.product == "mma" else 2) * logits <= 384
         and padded(load.summed) <= 304
+        and max(load.held) <= 512  # Wider rows fit only with tiles so small that cuBLAS is quicker.
     )
 
 
