@@ -21,10 +21,8 @@ FULL_ROWS = 1024
 def soft_embed(hidden: Tensor, tables: Tables) -> Soft:
     dtype, (words, width) = hidden.dtype, tables.embedding.shape
     weight, embedding = tables.weight.to(dtype), dense(tables.embedding.to(dtype))
-    biases, records = (
-        stage_bias(tables.bias, weight, tables.scale),
-        floats(hidden, len(hidden), record_floats(width)),
-    )
+    biases = stage_bias(tables.bias, weight, tables.scale)
+    records = floats(hidden, len(hidden), record_floats(width))
     for block, products in _blocks(hidden, weight, biases):
         launch(
             rows.softmax_rows, (len(products), 1), (products, biases, records[block]), (words, tables.scale),
@@ -140,9 +138,9 @@ def _boost(bounds: Tensor) -> Tensor:
 
 
 def _total(hidden: Tensor, table: Tensor, dtype: torch.dtype) -> Tensor:
-    """Room for a table's gradient: in `dtype` if one block makes all of it, else in float32."""
-    whole = _block_rows(hidden, len(table)) >= len(hidden)
-    return table.new_empty(table.shape, dtype=dtype if whole else torch.float32)
+    """Room for a table's gradient: in `dtype` if one block makes all of it unboosted, else in float32."""
+    direct = _block_rows(hidden, len(table)) >= len(hidden) and hidden.dtype != torch.float16
+    return table.new_empty(table.shape, dtype=dtype if direct else torch.float32)
 
 
 class _LinearGradients:
@@ -159,9 +157,7 @@ class _LinearGradients:
         self.hidden, self.weight, self.boost, self.weight_dtype = hidden, weight, boost, weight_dtype
         self.wanted = any(needs)
         self.d_hidden = floats(hidden, *hidden.shape) if needs[0] else None
-        self.d_weight = (
-            _total(hidden, weight, weight_dtype if boost is None else torch.float32) if needs[1] else None
-        )
+        self.d_weight = _total(hidden, weight, weight_dtype) if needs[1] else None
         self.d_bias = hidden.new_zeros(len(weight), dtype=torch.float32) if needs[2] else None
 
     def add(self, block: slice, d_products: Tensor) -> None:

@@ -41,7 +41,10 @@ def launch(
     for tensor in tensors:
         dtypes.append(tensor if tensor is None else tensor.dtype)
         pointers.append(tensor if tensor is None else tensor.data_ptr())
-    compiled, stream = load(kernel, device, dtypes, numbers, constants, warps), active.get_current_stream(device)
+    compiled, stream = (
+        load(kernel, device, dtypes, numbers, constants, warps),
+        active.get_current_stream(device),
+    )
     # The Nones stand for Triton's profiling hooks and their metadata.
     head = grid[0], grid[1], 1, stream, compiled.function, compiled.packed_metadata, None, None, None
     return compiled.run(*head, *pointers, *numbers, *constants)
