@@ -97,9 +97,8 @@ MORE_OF_THE_PAPERS = [
     Case("embed tables", 64, **CHINESE),
     Case("embed", 64, **KOREAN),
     Case("topk", 320, **KOREAN),
-    Case("rollout", 64, FP16),
-    Case("loss", 1024, FP16),
 ]
+FLOAT16 = [Case("rollout", 64, FP16), Case("loss", 1024, FP16)]
 OFF_CHIP = [Case(op, 3, FP32) for op in ("embed tables", "loss", "topk")]
 LANGUAGE_MODELS = [
     Case(op, 3, dtype, 4096, 4096, words=200)
@@ -127,12 +126,12 @@ def faults(kernel, card, spills=0):
     return [f"{kernel.name}: {fault}" for fault in found]
 
 
-def check(cases, card, on_chip):
+def check(cases, card, on_chip, spills=0):
     found = []
     for case in cases:
         with compiling(card) as kernels:
             case.run()
-        found += [f"{case}: {fault}" for kernel in kernels.values() for fault in faults(kernel, card)]
+        found += [f"{case}: {fault}" for kernel in kernels.values() for fault in faults(kernel, card, spills)]
         suffixes = {kernel.name.rpartition("_")[2] for kernel in kernels.values()}
         assert suffixes & {"sweep", "rows"} == {"sweep" if on_chip else "rows"}, case
         assert "rollout" not in case.op or sum(each.name == "rollout_sweep" for each in kernels.values()) == 2
@@ -150,6 +149,7 @@ def test_the_papers_shapes(name):
 @families
 def test_more_shapes(name):
     check(MORE_OF_THE_PAPERS, CARDS[name], on_chip=True)
+    check(FLOAT16, CARDS[name], on_chip=True, spills=8)  # One value is put aside while the loop runs.
     check(LANGUAGE_MODELS, CARDS[name], on_chip=False)
 
 

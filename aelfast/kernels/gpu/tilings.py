@@ -98,11 +98,14 @@ def fits(tiling: Tiling, load: Load, gpu: Card) -> bool:
 @cache
 def candidates(load: Load, gpu: Card, few: bool) -> list[Tiling]:
     """The tilings that fit, best first."""
-    found = [each for each in TILINGS if each.held <= FEW_ROWS or not few]
-    if gpu.product == "mma":  # So many rows keep it waiting on the tensor cores, and not on memory.
-        found = [each for each in found if each.held <= FEW_ROWS or each.stages == 3]
-    else:  # A narrow tile would leave the tensor cores waiting, so fewer rows are better.
-        found = [each for each in found if each.held <= FEW_ROWS or each.tile > 16]
+    # With 128 rows, only wgmma has registers for a fourth stage. A tile of 16 leaves any tensor cores but
+    # mma's waiting, and mma has no registers for it in a backward sweep.
+    deep, narrow = gpu.product == "wgmma", gpu.product == "mma" and len(load.held) == 1
+    found = [
+        each
+        for each in TILINGS
+        if each.held <= FEW_ROWS or (not few and (deep or each.stages == 3) and (narrow or each.tile > 16))
+    ]
     if gpu.product == "tcgen05":  # Two groups of warps can share 64 rows there.
         found = [each._replace(warps=8) for each in found]
     if gpu.product == "wgmma" and load.summed and len(load.streamed) == 1 and not few:
