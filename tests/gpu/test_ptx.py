@@ -40,6 +40,14 @@ def simulating(monkeypatch):
     spec.loader.exec_module(simulator := importlib.util.module_from_spec(spec))
     data_ptr = torch.Tensor.data_ptr
 
+    class Launch(simulator.Launch):
+        def alu(self, op, operands, types):
+            """Blackwell also has arithmetic on pairs of float32."""
+            if op[-1] != "f32x2":
+                return super().alu(op, operands, types)
+            pairs = [self.get(each, "b64").copy().view("float32") for each in operands[1:]]
+            return self.put(operands[0], self.math(op, pairs).view("uint64"))
+
     def remembering(tensor):
         address = Address(data_ptr(tensor))
         address.tensor = tensor
@@ -55,7 +63,7 @@ def simulating(monkeypatch):
             values = [value for value, kind in zip(arguments, kinds, strict=True) if kind != "constexpr"]
             tensors = [*reachable, *(value.tensor for value in values if isinstance(value, Address))]
             program, threads = simulator.Program(spoil(kernel.asm["ptx"])), 32 * kernel.metadata.num_warps
-            simulator.Launch(program, values, tensors, grid, threads, kernel.metadata.shared, faults)
+            Launch(program, values, tensors, grid, threads, kernel.metadata.shared, faults)
 
         with compiling(CARDS[name]._replace(processors=2), run):
             yield

@@ -82,8 +82,9 @@ def fits(tiling: Tiling, load: Load, gpu: Card) -> bool:
     """Whether a block fits shared memory, and 255 registers a thread."""
     tile_bytes = tiling.tile * sum(map(padded, load.streamed)) * (4 if load.rounds else 2)
     logits = tiling.tile * len(load.held)
-    if gpu.product == "tcgen05" and tiling.held * (padded(load.summed) + 4 * logits) > 168 * 256:
-        return False  # Sums pass through registers on their way from and to tensor memory.
+    passing = padded(load.summed) + 4 * tiling.tile * len(load.streamed)
+    if gpu.product == "tcgen05" and tiling.held * passing > 168 * 256:
+        return False  # Sums and logits pass through registers on their way from and to tensor memory.
     if gpu.capability[0] == 12 and load.summed and tiling.tile > (16 if load.summed > 128 else 32):
         return False  # ptxas reads further ahead there, and would spill.
     return (
