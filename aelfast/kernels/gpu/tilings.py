@@ -85,7 +85,7 @@ def fits(tiling: Tiling, load: Load, gpu: Card) -> bool:
     passing = padded(load.summed) + 4 * tiling.tile * len(load.streamed)
     if gpu.product == "tcgen05" and tiling.held * passing > 168 * 256:
         return False  # Sums and logits pass through registers on their way from and to tensor memory.
-    if gpu.capability[0] == 12 and load.summed and tiling.tile > (16 if load.summed > 128 else 32):
+    if gpu.capability[0] == 12 and load.summed and (logits > 32 or (load.summed > 128 and tiling.tile > 16)):
         return False  # ptxas reads further ahead there, and would spill.
     return (
         tiling.together * (shared_bytes(tiling, load, gpu) + 1024) <= gpu.shared_bytes + 1024
