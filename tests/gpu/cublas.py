@@ -10,4 +10,10 @@ def addmm(total, left, right, out_dtype, *, beta=1, alpha=1, out):
     return torch.addmm(total, left.float(), right.float(), beta=beta, alpha=alpha, out=out)
 
 
+def mm(left, right, out_dtype):
+    out = left.new_empty(len(left), right.shape[1], dtype=out_dtype)
+    return addmm(out, left, right, out_dtype, beta=0, out=out)
+
+
+LIBRARY.impl("mm.dtype", mm, "CPU")
 LIBRARY.impl("addmm.dtype_out", addmm, "CPU")

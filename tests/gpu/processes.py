@@ -14,7 +14,7 @@ def environment_with(**variables):
 
 
 def run_tests(names, *arguments, **variables):
-    command = [sys.executable, "-m", "pytest", "-q", "-s", "-p", "no:cacheprovider", "-p", "no:benchmark"]
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-p", "no:benchmark"]
     return subprocess.run(
         [*command, *(HERE / name for name in names), *arguments],
         cwd=ROOT, env=environment_with(**variables), capture_output=True, text=True,

@@ -62,7 +62,7 @@ def runs(request, tmp_path_factory):
     def run(name, folder):
         if name in SANITIZERS:
             files = ["test_recurrences.py", *(["test_health.py"] if name != "thread" else [])]
-            return run_tests(files, "-x", **build_for_host(plain, name, folder))
+            return run_tests(files, "-xs", **build_for_host(plain, name, folder))
         return run_tests([f"test_{name}.py"], "-x", AELFAST_EMULATE="triton")
 
     with ThreadPoolExecutor() as pool:
