@@ -18,6 +18,9 @@ WHEELS = [
     "cut-cross-entropy==25.1.1",
     "einops",
     "chatterbot-corpus",
+    "pysubs2",
+    "openpyxl",
+    "et-xmlfile",
 ]
 
 
