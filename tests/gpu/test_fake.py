@@ -18,4 +18,6 @@ def test_on_fake_cuda_tensors(tmp_path):
     subprocess.run(
         ["gcc", "-shared", "-fPIC", f"-Wl,-soname,{runtime.name}", source, "-o", runtime], check=True
     )
-    assert_passed(run_tests(["faked_ops.py", "faked_training.py"], "--show-capture=no", LD_PRELOAD=str(runtime)))
+    assert_passed(
+        run_tests(["faked_ops.py", "faked_training.py"], "--show-capture=no", LD_PRELOAD=str(runtime))
+    )
