@@ -11,14 +11,16 @@ import torch
 
 from aelfast import kernels
 from tests.builds import remote
-from tests.ops.conftest import ALL_SETS, SETS, poisoned_memory  # noqa: F401
+from tests.ops.conftest import ALL_SETS, poisoned_memory  # noqa: F401
 
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux" or not kernels.HAS_NATIVE, reason="needs Linux and the native back end"
 )
 
+# Each build takes half a minute. AVX-VNNI's has all of AVX2's code but one product, which AVX-512's has too.
+SANITISED = [name for name in ALL_SETS if name != "avx2" or not {"avx_vnni", "avx512"} <= {*ALL_SETS}]
 # With its tile instructions emulated, AMX needs only the set before it.
-SANITISED = [*SETS, "amx"] if SETS[-1:] == ["avx512_bf16"] else SETS
+SANITISED += ["amx"] if ALL_SETS[-1:] == ["avx512_bf16"] else []
 
 
 def of_every_back_end():
@@ -35,43 +37,31 @@ def of_every_back_end():
 globals().update(of_every_back_end())
 
 
-def serve(variant):
-    if variant == "aarch64" and not all(map(shutil.which, (remote.CROSS_COMPILER, remote.EMULATOR))):
+@pytest.fixture(scope="module", params=[*SANITISED, "aarch64"])
+def variant(request):
+    if request.param == "aarch64" and not all(map(shutil.which, (remote.CROSS_COMPILER, remote.EMULATOR))):
         pytest.skip(f"needs {remote.CROSS_COMPILER} and {remote.EMULATOR}")
-    name, command = remote.build(variant)
+    name, command = remote.build(request.param)
     server = remote.Server(command)
-    yield SimpleNamespace(name=name, server=server, sanitised=variant != "aarch64")
+    yield SimpleNamespace(name=name, server=server, sanitised=request.param in SANITISED)
     server.stop()
 
 
-def connect(variant, monkeypatch):
+@pytest.fixture
+def device(variant, monkeypatch):
     pair = remote.Kernels(variant.server, False), remote.Kernels(variant.server, True)
     monkeypatch.setattr(kernels.native.binding.module, "SETS", {variant.name: pair})
     monkeypatch.delenv("AELFAST_ISA", raising=False)
     monkeypatch.delenv("AELFAST_BACKEND", raising=False)
     # The server has no OpenMP, so three threads of our own pool take uneven shares.
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
-
-
-@pytest.fixture(scope="module", params=[*SANITISED, "aarch64"])
-def variant(request):
-    yield from serve(request.param)
-
-
-@pytest.fixture(scope="module", params=[*dict.fromkeys(ALL_SETS[1:] + SANITISED[1:]), "aarch64"])
-def int8_variant(request):
-    yield from serve(request.param)
-
-
-@pytest.fixture
-def device(variant, monkeypatch):
-    connect(variant, monkeypatch)
     return "cpu"
 
 
 @pytest.fixture
-def int8_set(int8_variant, monkeypatch):
-    connect(int8_variant, monkeypatch)
+def int8_set(device):
+    if not kernels.native.multiplies_int8():
+        pytest.skip("this instruction set has no 8-bit products")
 
 
 def test_the_ops_reach_the_server(device, variant):
