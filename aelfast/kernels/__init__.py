@@ -80,18 +80,6 @@ def sweeps(hidden: Tensor) -> Sweeps:
     return _gpu("sweeps") if _cuda(device, dtype, health.SWEEPS) else chunked
 
 
-def keeps_probabilities(hidden: Tensor, weight: Tensor) -> bool:
-    """Whether a call with gradients is better left to the plain formula, which then needs little memory.
-
-    That is never so in 16 bits, where it would round the logits.
-    """
-    # One or two rows would leave most lanes idle. With a larger table we gain more by faulting in its
-    # gradient in huge pages; with a smaller one, neither way is quick beside Python.
-    if hidden.dtype != torch.float32 or not hidden.is_cpu or torch.compiler.is_compiling():
-        return False
-    return hidden.shape[0] <= 2 and weight.requires_grad and 1 << 20 <= weight.nbytes <= 32 << 20
-
-
 def takes_scan(device: torch.device, dtype: torch.dtype, hidden: int, attention_width: int = 0) -> bool:
     if _native(device, dtype):
         return True

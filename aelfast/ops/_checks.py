@@ -95,6 +95,8 @@ def projection(
     weight = operand(names[1], weight, (None, hidden.shape[-1]), names[0], hidden, table=True)
     if weight.numel() == 0:
         raise ArgumentError(f"{names[1]} of shape {tuple(weight.shape)} is empty")
+    if weight.requires_grad and not torch.is_grad_enabled():
+        weight = weight.detach()  # A back end may choose its kernel by whether the weight is being trained.
     if bias is not None:
         bias = operand(names[2], bias, (weight.shape[0],), names[0], hidden, table=True)
     return hidden if hidden.dim() == 2 else hidden.reshape(-1, hidden.shape[-1]), weight, bias

@@ -25,11 +25,7 @@ def approximate_embedding(
     Takes hidden (..., H), weight (V, H), embedding (V, D) and bias (V,). Returns (..., D).
     """
     rows, tables = checked_tables(hidden, weight, embedding, bias, temperature)
-    if torch.is_grad_enabled() and kernels.keeps_probabilities(rows, tables.weight):
-        expected = reference.approximate_embedding(rows, *tables)
-    else:
-        expected = soft_embed(rows, *tables, rows.dtype)[0]
-    return _checks.as_given(expected, hidden)
+    return _checks.as_given(soft_embed(rows, *tables, rows.dtype)[0], hidden)
 
 
 def checked_tables(

@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from aelfast import kernels
@@ -45,13 +44,6 @@ def linear_cross_entropy(
     ids = checked_target(
         target.reshape(-1).long(), table.shape[0], -100 if ignore_index is None else ignore_index
     )
-    if torch.is_grad_enabled() and weight is None and kernels.keeps_probabilities(hidden, table):
-        logits = reference.logits(hidden, table, bias)
-        loss = F.cross_entropy(
-            logits, ids, ignore_index=-1, reduction=reduction, label_smoothing=label_smoothing
-        )
-        return loss.reshape(target.shape) if reduction == "none" else loss
-
     row_weight = (ids >= 0).to(wide(hidden.dtype))
     if weight is not None:
         row_weight = row_weight * weight.detach()[ids].to(row_weight.dtype)

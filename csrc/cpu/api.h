@@ -139,6 +139,11 @@ struct Kernels {
   void (*scaled)(int threads, Matrix from, float factor, Matrix to);
   void (*adam_rows)(int threads, Moments, Matrix ids, Matrix missed, Matrix grad, float step_size, float rate1,
                     float rate2, float eps, float grad_factor);
+  // The first three again, for at most 8 rows and tables in their dtype.
+  void (*few_soft_embed)(int threads, Matrix hidden, Tables, Soft);
+  void (*few_soft_embed_backward)(int threads, Matrix hidden, Tables, Soft, Matrix grad, Gradients, Matrix d_embedding);
+  Paths (*few_cross_entropy)(int threads, Matrix hidden, Projection, Matrix target, Matrix row_weight, float smoothing,
+                             bool int8, Matrix loss, Matrix lse, Gradients);
   // The rest are only where there is an 8-bit dot product. `sizes` gets the words of the head and of a tile, and the
   // columns of `stats`, `by_word` and `by_column`. `head` is the likeliest words, whether or not `words` has them.
   void (*pack_layout)(int threads, Index width, Matrix sizes);

@@ -6,6 +6,7 @@
 #include "recurrences/scan.h"
 #include "sweeps/choose.h"
 #include "sweeps/cross_entropy.h"
+#include "sweeps/few_rows.h"
 
 namespace aelfast {
 namespace {
@@ -15,6 +16,7 @@ template <class E>
 constexpr Kernels kKernels = {
     soft_embed<E>, soft_embed_backward<E>, cross_entropy<E>, topk<E>, sample<E>, scan<E>, scan_backward<E>,
     rollout<E>, rollout_backward<E>, linear<E>, scaled, adam_rows,
+    few_soft_embed, few_soft_embed_backward, few_cross_entropy,
 #ifdef AELFAST_INT8
     pack_layout, quantize, packed_embed, packed_embed_backward, packed_loss, packed_topk, packed_sample,
 #endif

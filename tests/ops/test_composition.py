@@ -6,7 +6,6 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from unittest import mock
 
 import pytest
 import torch
@@ -15,8 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import aelfast
-from aelfast import kernels
-from tests.accuracy import problem, with_gradients
+from tests.accuracy import problem
 from tests.ops.subjects import KINDS, Subject, every_kind, results, rows
 
 assert_same_bits = partial(torch.testing.assert_close, rtol=0, atol=0)
@@ -179,18 +177,3 @@ def test_the_loss_gives_the_same_gradients_through_a_retained_graph(default_devi
     loss = aelfast.linear_cross_entropy(hidden, weight, target, linear_bias=bias)
     first, second = (torch.autograd.grad(loss * factor, leaves, retain_graph=True) for factor in (2, 4))
     torch.testing.assert_close(second, tuple(2 * gradient for gradient in first))
-
-
-@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
-def test_two_float32_rows_take_the_plain_formula_with_the_same_results(reduction):
-    hidden, weight, embedding, bias = problem(2, 3000)
-    assert kernels.keeps_probabilities(hidden, weight.requires_grad_())
-
-    def both(hidden, weight, embedding, bias):
-        options = {"linear_bias": bias, "reduction": reduction, "ignore_index": 7, "label_smoothing": 0.1}
-        loss = aelfast.linear_cross_entropy(hidden[None], weight, torch.tensor([[7, 3]]), **options)
-        return loss, aelfast.approximate_embedding(hidden[None], weight, embedding, bias, temperature=2.0)
-
-    plain = with_gradients(both, [hidden, weight, embedding, bias])
-    with mock.patch.object(kernels, "keeps_probabilities", return_value=False):
-        torch.testing.assert_close(plain, with_gradients(both, [hidden, weight, embedding, bias]))

@@ -10,6 +10,13 @@ from aelfast.kernels.native.binding import allows_int8, matrix, row, run, table_
 
 # Each thread sums a gradient of `hidden` over its own words. This bounds the floats in all those sums.
 _PARTIAL_SUMS = 1 << 25
+_FEW_ROWS, _FEW_ROWS_FROM = 8, 1 << 18  # kFewRows, and the elements of the smallest weight that gains.
+
+
+def _kernel(name: str, hidden: Tensor, weight: Tensor, *others: Tensor) -> str:
+    """A few rows that train a weight get the kernel whose lanes lie along the width. Its last bits differ."""
+    few = weight.requires_grad and hidden.shape[0] <= _FEW_ROWS and weight.numel() >= _FEW_ROWS_FROM
+    return f"few_{name}" if few and all(table.dtype == hidden.dtype for table in (weight, *others)) else name
 
 
 def empty_soft(hidden: Tensor, tables: Tables) -> Soft:
@@ -25,7 +32,8 @@ def empty_soft(hidden: Tensor, tables: Tables) -> Soft:
 
 def soft_embed(hidden: Tensor, tables: Tables) -> Soft:
     soft = empty_soft(hidden, tables)
-    run("soft_embed", hidden.dtype, matrix(hidden), *table_fields(tables), *map(matrix, soft))
+    kernel = _kernel("soft_embed", hidden, *tables[:2])
+    run(kernel, hidden.dtype, matrix(hidden), *table_fields(tables), *map(matrix, soft))
     return soft
 
 
@@ -46,7 +54,7 @@ def _backward(hidden: Tensor, tables: Tables, soft: Soft, grad: Tensor, needs: S
     )
     inputs = matrix(hidden), *table_fields(tables), *map(matrix, soft), matrix(grad)
     run(
-        "soft_embed_backward",
+        _kernel("soft_embed_backward", hidden, *tables[:2]),
         hidden.dtype,
         *inputs,
         matrix(d_hidden),
@@ -73,7 +81,7 @@ def cross_entropy(
     d_bias = losses.new_empty(weight.shape[0]) if needs[2] else None
     inputs = matrix(hidden), matrix(weight), row(bias), 1.0, matrix(target), matrix(row_weight), smoothing
     outputs = matrix(losses), matrix(lse), matrix(d_hidden), matrix(d_weight), row(d_bias)
-    run("cross_entropy", hidden.dtype, *inputs, allows_int8(), *outputs)
+    run(_kernel("cross_entropy", hidden, weight), hidden.dtype, *inputs, allows_int8(), *outputs)
     return losses, lse, (d_hidden, d_weight, d_bias)
 
 

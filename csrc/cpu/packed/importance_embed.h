@@ -10,11 +10,6 @@ namespace {
 // its gradient smaller than forecast, and a second sample costs more than a larger first one.
 constexpr float kAim = 0.12f;
 
-template <Index N>
-struct Count {
-  static constexpr Index kValue = N;
-};
-
 // Each row's sum of coefficient(entry) × (the entry's row of `table` - that of the row's `top` word).
 template <class F>
 AELFAST_FLAT void sum_entries(int threads, const Sample& sample, const Matrix& table, const Index* top,

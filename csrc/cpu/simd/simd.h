@@ -193,6 +193,12 @@ AELFAST_INLINE Shorts to_f16(Vec value) {
 #endif
 }
 
+// A constant, as the argument of a generic lambda.
+template <Index N>
+struct Count {
+  static constexpr Index kValue = N;
+};
+
 // Calls work(first, count) on pieces of `Width` vectors. The compiler sees that all but the last are whole.
 template <int Width = 1, class F>
 void for_vectors(Index size, F work) {
