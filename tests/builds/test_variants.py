@@ -12,6 +12,7 @@ import torch
 from aelfast import kernels
 from tests.builds import remote
 from tests.ops.conftest import ALL_SETS, poisoned_memory  # noqa: F401
+from tests.ops.test_few_rows_accuracy import kernels_run  # noqa: F401
 
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux" or not kernels.HAS_NATIVE, reason="needs Linux and the native back end"
