@@ -23,7 +23,7 @@ ROOT = Path(__file__).resolve().parents[2]
 RELEASED = "5dc0c89"  # The last commit with only the full softmax.
 COMMON_WORDS = 2000
 # Shorter runs, as shares of the steps, give our curve. The rate decays within each.
-SHARES = 0.25, 0.5, 0.7, 0.8, 0.9
+SHARES = 0.25, 0.5, 0.75, 0.9, 0.95
 
 
 def build_released(folder: Path) -> Path:
@@ -36,18 +36,20 @@ def build_released(folder: Path) -> Path:
 
 
 def timed(checkout: Path, scratch: Path, *words: object) -> tuple[dict[str, float], str]:
-    """The CPU time and peak memory of `python -m words` on the code in `checkout`, and what it printed."""
+    """The CPU time and peak memory of `python -m words` on the code in `checkout`, and its last line."""
     with tempfile.TemporaryDirectory(dir=scratch) as cache:
         settings = {"OMP_NUM_THREADS": "1", "THP_MEM_ALLOC_ENABLE": "1", "CUDA_VISIBLE_DEVICES": ""}
         environment = os.environ | settings | {"AELFAST_CACHE": cache, "PYTHONPATH": str(checkout)}
-        command = [sys.executable, "-m", *map(str, words)]
-        process = subprocess.Popen(command, cwd=checkout, env=environment, stdout=subprocess.PIPE, text=True)
-        printed = process.stdout.read()
-        _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode:
-        raise subprocess.CalledProcessError(process.returncode, command)
-    return {"seconds": usage.ru_utime + usage.ru_stime, "megabytes": usage.ru_maxrss / 1e3}, printed
+        command = [
+            sys.executable,
+            Path(__file__).with_name("usage.py"),
+            sys.executable,
+            "-m",
+            *map(str, words),
+        ]
+        output = subprocess.check_output(command, cwd=checkout, env=environment, text=True)
+    *_, printed, usage = output.splitlines()
+    return json.loads(usage), printed
 
 
 def train(case: Case, checkout: Path, scratch: Path, seed: int, steps: int) -> dict[str, Any]:
