@@ -28,14 +28,18 @@ class FewRows {
       Vec totals[kRows][kWords];
       for (Index w = 0; w < kWords; w += 4) {
         const FourWords words(known, first + w);
-        Vec sums[kRows][4];
-        each<kRows>([&](int r, int i) { sums[r][i] = Vec{}; });
-        for_vectors(known.cols, [&](Index col, Index count) {
-          const Vec values[] = {words.get(0, col, count), words.get(1, col, count), words.get(2, col, count),
-                                words.get(3, col, count)};
-          each<kRows>([&](int r, int i) { sums[r][i] += load(left + r * stride + col) * values[i]; });
-        });
-        each<kRows>([&](int r, int i) { totals[r][w + i] = sums[r][i]; });
+        // As in the matmul, each block of terms is summed from zero and then added, which rounds less.
+        for (Index block = 0; block < known.cols; block += kTerms * kLanes) {
+          Vec sums[kRows][4];
+          each<kRows>([&](int r, int i) { sums[r][i] = Vec{}; });
+          for_vectors(smaller(kTerms * kLanes, known.cols - block), [&](Index offset, Index count) {
+            const Index col = block + offset;
+            const Vec values[] = {words.get(0, col, count), words.get(1, col, count), words.get(2, col, count),
+                                  words.get(3, col, count)};
+            each<kRows>([&](int r, int i) { sums[r][i] += load(left + r * stride + col) * values[i]; });
+          });
+          each<kRows>([&](int r, int i) { totals[r][w + i] = block ? totals[r][w + i] + sums[r][i] : sums[r][i]; });
+        }
       }
       for (int r = 0; r < kRows; ++r)
         for (Index w = 0; w < kWords; w += kLanes)
@@ -108,6 +112,7 @@ class FewRows {
 
  private:
   static constexpr Index kWords = 32;  // A tile.
+  static constexpr Index kTerms = 32;  // In a lane's running sum.
 
   // Lane i gets the sum of vectors[i].
   static AELFAST_INLINE Vec sum_each(Vec* vectors) {
