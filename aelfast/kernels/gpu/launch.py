@@ -36,18 +36,14 @@ def launch(
     if device != active.get_current_device():
         with torch.cuda.device(device):
             return launch(kernel, grid, tensors, numbers, constants, warps)
-    dtypes: list[torch.dtype | None] = []
-    pointers: list[int | None] = []
-    for tensor in tensors:
-        dtypes.append(tensor if tensor is None else tensor.dtype)
-        pointers.append(tensor if tensor is None else tensor.data_ptr())
-    compiled, stream = (
-        load(kernel, device, dtypes, numbers, constants, warps),
-        active.get_current_stream(device),
-    )
+    dtypes = [tensor if tensor is None else tensor.dtype for tensor in tensors]
+    pointers = [tensor if tensor is None else tensor.data_ptr() for tensor in tensors]
+    compiled = load(kernel, device, dtypes, numbers, constants, warps)
     # The Nones stand for Triton's profiling hooks and their metadata.
-    head = grid[0], grid[1], 1, stream, compiled.function, compiled.packed_metadata, None, None, None
-    return compiled.run(*head, *pointers, *numbers, *constants)
+    return compiled.run(
+        grid[0], grid[1], 1, active.get_current_stream(device), compiled.function, compiled.packed_metadata,
+        None, None, None, *pointers, *numbers, *constants,
+    )  # fmt: skip
 
 
 def load(
@@ -108,4 +104,4 @@ def streamable(matrix: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def floats(like: Tensor, *shape: int) -> Tensor:
-    return like.new_empty(*shape, dtype=torch.float32)
+    return like.new_empty(shape, dtype=torch.float32)

@@ -166,7 +166,7 @@ def stage(tables: Tables, dtype: torch.dtype, plan: Plan) -> Tables:
 
 
 def soft_constants(staged: Tables, plan: Plan) -> tuple[int, ...]:
-    weight, embedding = staged[:2]
+    weight, embedding, _, _ = staged
     return weight.shape[1], embedding.shape[1], weight.stride(0), embedding.stride(0), *plan.tiles
 
 
