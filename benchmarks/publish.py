@@ -1,18 +1,21 @@
-"""`python -m benchmarks.publish` rewrites the tables of docs/performance.md and the chart, from records/.
+"""`python -m benchmarks.publish` rewrites the tables of docs/performance.md and the charts, from records/.
 
 Each row comes from the newest record that has it.
 """
 
 import json
+import re
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks import chart, table
+from benchmarks.training import report
 
 ROOT = Path(__file__).resolve().parents[1]
 RECORDS, PAGE = ROOT / "benchmarks" / "records", ROOT / "docs" / "performance.md"
+TRAINING = RECORDS / "training"
 START, END = "<!-- From here, written by benchmarks/publish.py. -->\n", "<!-- To here. -->\n"
 
 
@@ -44,12 +47,35 @@ def section(source: Source) -> str:
         f"{' with changes' if commit.get('dirty') else ''}: {source.processor}, {table.setting(first)}. "
         + source.record.get("note", "")
     )
+    return _paragraphs(caption, table.lines(source.rows.items()))
+
+
+def _paragraphs(caption: str, rows: Iterable[str]) -> str:
     lines = textwrap.wrap(caption, 120, break_long_words=False, break_on_hyphens=False)
-    return "\n".join(["", *lines, "", *table.lines(source.rows.items()), "", ""])
+    return "\n".join(["", *lines, "", *rows, "", ""])
+
+
+def training() -> dict[str, Any]:
+    """The records of `python -m benchmarks.training` as one, with the largest vocabulary first."""
+    first, *others = records = [json.loads(path.read_text()) for path in TRAINING.glob("*.json")]
+    if any((other["commit"], other["setting"]) != (first["commit"], first["setting"]) for other in others):
+        raise ValueError(f"the records in {TRAINING} are of different commits or machines")
+    corpora = [item for record in records for item in record["corpora"].items()]
+    return first | {"corpora": dict(sorted(corpora, key=lambda item: -item[1]["ours"][0]["words"]))}
+
+
+def training_section(record: dict[str, Any]) -> str:
+    caption = (
+        f"From [these records](../benchmarks/records/{TRAINING.name}), of commit {record['commit']} "
+        f"against {record['released']}: {record['setting']}."
+    )
+    return _paragraphs(caption, report.lines(record))
 
 
 def rewritten(page: str, found: list[Source]) -> str:
-    return page[: page.index(START)] + START + "".join(map(section, found)) + page[page.index(END) :]
+    """The page's first marked stretch is for the training record, and its second for the others."""
+    texts = iter([training_section(training()), "".join(map(section, found))])
+    return re.sub(f"(?s){re.escape(START)}.*?{re.escape(END)}", lambda _: START + next(texts) + END, page)
 
 
 def main() -> None:
@@ -57,6 +83,7 @@ def main() -> None:
     PAGE.write_text(rewritten(PAGE.read_text(encoding="utf-8"), found), encoding="utf-8")
     rows = {name: info for source in found for name, info in source.rows.items()}
     chart.draw(rows, found[0].processor, PAGE.with_name("speed.svg"))
+    report.draw(training(), PAGE.with_name("training.svg"))
 
 
 if __name__ == "__main__":

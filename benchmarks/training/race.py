@@ -58,8 +58,7 @@ def train(case: Case, checkout: Path, scratch: Path, seed: int, steps: int) -> d
     options = "--max-steps", steps, "--seed", seed, "--set", f"text.min_count={case.min_count}"
     cost = timed(checkout, scratch, "aelfast", "train", "seq2seq", *files, *options)[0]
     log = [entry for entry in Run.open(out).log() if entry["split"] == "valid"]
-    outside = cost["seconds"] - log[-1]["seconds"]  # The log's clock leaves out the start and the last save.
-    found = {"steps": steps, "curve": [(entry["seconds"] + outside, entry["perplexity"]) for entry in log]}
+    found = {"steps": steps, "curve": [(entry["seconds"], entry["perplexity"]) for entry in log]}
     found |= {"valid": min(entry["perplexity"] for entry in log), **cost}
     found |= held_out_scores(out, case.file("test")) if steps == case.steps else {}
     shutil.rmtree(out)

@@ -53,10 +53,14 @@ def draw(record: Result, chart: Path) -> None:
         ours = [(run["seconds"], run["valid"]) for run in [*result["shorter"], result["ours"][0]]]
         axes.plot(*zip(*ours, strict=True), "o-", color="#3b6ea5", label="aelfast (a whole run each)")
         axes.plot(*zip(*result["adaptive"]["curve"], strict=True), color="#d9822b", label="Adaptive softmax")
-        axes.plot(*zip(*result["released"][0]["curve"], strict=True), color="#777777", label="Full softmax")
+        # Its validations are evenly spaced. The log's own clock is not CPU time.
+        full = result["released"][0]
+        times = [full["seconds"] * (index + 1) / len(full["curve"]) for index in range(len(full["curve"]))]
+        axes.plot(times, [score for _, score in full["curve"]], color="#777777", label="Full softmax")
         axes.set(xscale="log", xlabel="CPU seconds", title=_title(result))
         axes.set_ylim(0.95 * ours[-1][1], 1.6 * ours[-1][1])
-        axes.xaxis.set_major_formatter("{x:g}")
+        axes.set_xticks(ticks := [10, 30, 100, 300], map(str, ticks))
+        axes.xaxis.set_minor_formatter("")
         axes.spines[["top", "right"]].set_visible(False)
     figure.axes[0].set_ylabel("Validation perplexity")
     figure.legend(
