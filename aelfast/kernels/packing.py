@@ -1,5 +1,10 @@
 """The rules for packed tables: which tables gain, by which method, and within what error."""
 
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
 import torch
 from torch import Tensor
 
@@ -9,6 +14,24 @@ MOST_K = 64  # For top-k. Beyond it, too many words are candidates.
 FINEST_TOLERANCE = 0.001  # Under it, nearly every call would fall back.
 AUTO_TOLERANCE = 0.003  # On float32 tables, where the hardware left no other choice of precision.
 _LINE = 32  # A table's rows are zero-padded to whole cache lines.
+_INT8 = ContextVar("int8", default=True)
+
+
+def allows_int8() -> bool:
+    choice = os.environ.get("AELFAST_INT8") or "1"
+    if choice not in ("0", "1"):
+        raise ValueError(f"AELFAST_INT8 must be 0 or 1, not {choice!r}")
+    return choice == "1" and _INT8.get()
+
+
+@contextmanager
+def allowing_int8(allowed: bool) -> Iterator[None]:
+    """Unless `allowed`, this thread runs as it would under AELFAST_INT8=0."""
+    token = _INT8.set(allowed and _INT8.get())
+    try:
+        yield
+    finally:
+        _INT8.reset(token)
 
 
 def tolerances(dtype: torch.dtype, tolerance: float | None) -> tuple[float, float, float]:

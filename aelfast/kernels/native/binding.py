@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from aelfast.kernels.interface import Tables
+from aelfast.kernels.packing import allows_int8
 
 # Imported after torch, so that it shares torch's OpenMP threads.
 module = import_module("aelfast._cpu")
@@ -44,13 +45,6 @@ def instruction_set() -> str:
 
 def multiplies_bf16() -> bool:
     return instruction_set() in ("avx512_bf16", "amx")
-
-
-def allows_int8() -> bool:
-    choice = os.environ.get("AELFAST_INT8") or "1"
-    if choice not in ("0", "1"):
-        raise ValueError(f"AELFAST_INT8 must be 0 or 1, not {choice!r}")
-    return choice == "1"
 
 
 def multiplies_int8() -> bool:
