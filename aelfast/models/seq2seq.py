@@ -13,12 +13,10 @@ from aelfast.models.generator import Generator, Replier, State, teacher_forcing
 from aelfast.models.sequences import pack, with_data
 from aelfast.models.word_types import WordTypes
 from aelfast.nn import GRU, AELDecoder, PackedDecoder, Rollout
-from aelfast.nn.functional import cell_parameters, gru
+from aelfast.nn.functional import gru, gru_layer
 from aelfast.nn.packed_tables import PackedTables
 from aelfast.nn.projection import FrozenProjection
 from aelfast.ops._checks import autocast
-from aelfast.ops.linear import linear
-from aelfast.ops.scan import scan
 from aelfast.text.batches import Batch, Tokens
 from aelfast.text.vocabulary import END, GO
 
@@ -94,15 +92,6 @@ class Seq2Seq(LanguageModel):
         embedded = autocast(self.embedding(torch.cat([heard.ids, said.ids])))
         words, inputs = embedded.split([len(heard.ids), len(said.ids)])
         state = embedded.new_zeros(len(batch.query.ids), self.cell.hidden_size)
-        state = _read(self.encoder, "_l0", query, heard, words, state)[1]
+        state = gru_layer(self.encoder, "_l0", words, query.batch_sizes, state, spread=heard.spread)[1]
         state = state.index_select(0, cast(Tensor, query.unsorted_indices)[previous.sorted_indices])
-        return _read(self.cell, "", previous, said, inputs, state)[0], targets
-
-
-def _read(
-    owner: nn.Module, suffix: str, tokens: PackedSequence, types: WordTypes, embedded: Tensor, state: Tensor
-) -> tuple[Tensor, Tensor]:
-    """A GRU's states (N, H) and last states (B, H), from the `embedded` types (U, D) of its `tokens`."""
-    weight_ih, weight_hh, bias_ih, bias_hh = cell_parameters(owner, embedded.shape[1], state, suffix)
-    projected = types.spread(linear(embedded, weight_ih, bias_ih))
-    return scan(projected, tokens.batch_sizes, state, weight_hh, bias_hh)[:2]
+        return gru_layer(self.cell, "", inputs, previous.batch_sizes, state, spread=said.spread)[0], targets

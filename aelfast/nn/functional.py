@@ -1,5 +1,7 @@
 """A GRUCell's weights run over whole sequences, so that one cell serves training, rollouts and decoding."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
@@ -35,11 +37,21 @@ def cell_parameters(
 
 
 def gru_layer(
-    owner: nn.Module, suffix: str, data: Tensor, sizes: Tensor | int, state: Tensor, reverse: bool = False
+    owner: nn.Module,
+    suffix: str,
+    data: Tensor,
+    sizes: Tensor | int,
+    state: Tensor,
+    reverse: bool = False,
+    spread: Callable[[Tensor], Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Outputs (N, H) and last states (B, H) of one direction of one layer, on checked rows `data` (N, I)."""
+    """Outputs (N, H) and last states (B, H) of one direction of one layer, on checked rows `data` (N, I).
+
+    With `spread`, `data` holds each distinct input once, and `spread` gives the N rows their gates.
+    """
     weight_ih, weight_hh, bias_ih, bias_hh = cell_parameters(owner, data.shape[1], state, suffix)
-    return scan(linear(data, weight_ih, bias_ih), sizes, state, weight_hh, bias_hh, reverse=reverse)[:2]
+    gates = linear(data, weight_ih, bias_ih)
+    return scan(spread(gates) if spread else gates, sizes, state, weight_hh, bias_hh, reverse=reverse)[:2]
 
 
 def gru(packed: PackedSequence, state: Tensor, cell: nn.GRUCell) -> tuple[PackedSequence, Tensor]:
