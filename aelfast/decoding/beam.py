@@ -1,5 +1,7 @@
 """Beam search over a batch of queries."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from aelfast.decoding.rules import Hypothesis, best_words, final_score
@@ -7,19 +9,21 @@ from aelfast.decoding.scorer import Scorer
 from aelfast.text.vocabulary import END
 
 
-def beam_search(scorer: Scorer, count: int) -> list[list[Hypothesis]]:
-    """The best replies to each of the scorer's `count` queries, best first.
+def beam_search(scorer: Scorer, streams: Sequence[np.random.Generator]) -> list[list[Hypothesis]]:
+    """The best replies to each query, best first, under the noise from its own of `streams`.
 
     At each step a query ranks all one-word extensions of its unfinished replies. Those among the first
     `width` that are the end word finish; the first `width` of the others go on. A reply is dropped as soon
     as nothing that follows it can enter the n-best list, which saves its row and changes no result.
     """
-    config = scorer.config
+    config, count = scorer.config, len(streams)
     width = max(config.beam, config.n_best)
     found: list[list[Hypothesis]] = [[] for _ in range(count)]
     to_beat = np.full(count, -np.inf)
     owners, totals, replies = np.arange(count), np.zeros(count), np.zeros((count, 0), dtype=np.int64)
     for length in range(config.max_length + 1):
+        # With noise of their own, a query's replies would compete on their luck.
+        scorer.add_noise(streams, owners, shared=True)
         scores, words = best_words(scorer, replies, width + 1)
         parents = np.arange(len(owners)).repeat(words.shape[1])
         owners, totals, words = owners[parents], (totals[:, None] + scores).ravel(), words.ravel()

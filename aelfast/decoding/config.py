@@ -1,7 +1,7 @@
 """How replies are chosen."""
 
-from dataclasses import dataclass
-from typing import Annotated
+from dataclasses import asdict, dataclass
+from typing import Annotated, Any
 
 from aelfast.errors import UserError
 from aelfast.schema import Checked, Range
@@ -14,6 +14,8 @@ Temperature = Annotated[float, Range(0.001, 1000)]
 
 # The settings of reranking alone.
 RERANKING = ("best_of", "best_of_temperature", "guidance", "copy_weight", "matcher_weight", "echo_penalty")
+# At their defaults, these do nothing.
+_OPTIONAL = ("noise_variance",)
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,8 @@ class DecodeConfig(Checked):
     temperature: Temperature = 1.0
     # Sample among this many likeliest words; 0 means all.
     top_k: Count = 0
+    # Of Xu et al.'s z: normal noise on the output layer's input, fresh at each step. The paper's is 0.1.
+    noise_variance: Annotated[float, Range(0, 100)] = 0.0
     seed: Annotated[int, Range(0)] = 0
 
     min_length: Count = 1
@@ -63,3 +67,9 @@ class DecodeConfig(Checked):
             raise UserError(f"min_length ({self.min_length}) is above max_length ({self.max_length})")
         if self.best_of and self.mmi_weight:
             raise UserError("mmi_weight has no effect on reranking; set it or best_of to 0")
+
+    def in_use(self) -> dict[str, Any]:
+        """The settings less the optional ones that are off, so that a new option changes no stored digest."""
+        idle = [name for name in _OPTIONAL if getattr(self, name) == getattr(DecodeConfig, name)]
+        idle += () if self.best_of else RERANKING
+        return {name: value for name, value in asdict(self).items() if name not in idle}

@@ -54,6 +54,19 @@ class Decoder:
         self, queries: Tokens, config: DecodeConfig, random: np.random.Generator
     ) -> list[list[Hypothesis]]:
         """For each query, the `config.n_best` best replies, best first, or as many samples."""
+        return self._search(queries, config, random.spawn(len(queries.ids)))
+
+    def reply(self, queries: Tokens, config: DecodeConfig, random: np.random.Generator) -> list[Hypothesis]:
+        """For each query, one sample, or one of the `config.n_best` best replies at random."""
+        if config.sample or config.n_best == 1:
+            return [found[0] for found in self.n_best(queries, replace(config, n_best=1), random)]
+        streams = random.spawn(len(queries.ids))
+        lists = self._search(queries, config, streams)
+        return [_pick(found, config.weighted, stream) for found, stream in zip(lists, streams, strict=True)]
+
+    def _search(
+        self, queries: Tokens, config: DecodeConfig, streams: list[np.random.Generator]
+    ) -> list[list[Hypothesis]]:
         if config.mmi_weight and len(self.tables.models) == 1:
             raise UserError("decoding.mmi_weight needs a language model of replies, which mmi-anti trains")
         if not len(queries.ids):
@@ -61,25 +74,17 @@ class Decoder:
         # The recurrences are a small part of the work, so they keep the models' own precision.
         with torch.inference_mode(), torch.autocast(self.device_type, enabled=False):
             if config.sample:
-                found = sample(Scorer(self.tables, queries, config), random.spawn(len(queries.ids)))
+                found = sample(Scorer(self.tables, queries, config), streams)
             elif config.best_of:
                 found = self._reranker.n_best(queries, config)
             else:
-                found = beam_search(Scorer(self.tables, queries, config), len(queries.ids))
+                found = beam_search(Scorer(self.tables, queries, config), streams)
         if not all(found):
             raise UserError(
                 "the model has no reply within decoding.min_length and decoding.no_repeat_ngram, "
                 "or its weights are not finite"
             )
         return found
-
-    def reply(self, queries: Tokens, config: DecodeConfig, random: np.random.Generator) -> list[Hypothesis]:
-        """For each query, one sample, or one of the `config.n_best` best replies at random."""
-        if config.sample or config.n_best == 1:
-            return [found[0] for found in self.n_best(queries, replace(config, n_best=1), random)]
-        lists = self.n_best(queries, config, random)
-        streams = random.spawn(len(lists))
-        return [_pick(found, config.weighted, stream) for found, stream in zip(lists, streams, strict=True)]
 
 
 def _pick(found: list[Hypothesis], weighted: bool, random: np.random.Generator) -> Hypothesis:

@@ -24,6 +24,7 @@ def sample(
     totals, replies = np.zeros(len(slots)), np.zeros((len(slots), 0), dtype=np.int64)
     scorer.select(slots // n)
     for length in range(config.max_length + 1):
+        scorer.add_noise(streams, slots // n, shared=False)
         if length == config.max_length:
             log_probs, words = np.zeros(len(slots)), np.full(len(slots), END)
         else:

@@ -133,6 +133,8 @@ def test_mmi_does_not_stop_while_a_score_can_rise():
         {"mmi_weight": 0.5, "no_repeat_ngram": 2},
         {"sample": True, "no_repeat_ngram": 1},
         {"sample": True, "top_k": 4, "temperature": 2.0},
+        {"n_best": 4, "noise_variance": 1.0},
+        {"sample": True, "noise_variance": 1.0},
     ],
 )
 def test_replies_do_not_depend_on_the_batch_size(kind, dtype, settings):
@@ -148,7 +150,9 @@ def test_replies_do_not_depend_on_the_batch_size(kind, dtype, settings):
     assert replies(1) == replies(3) == replies(7)
 
 
-@pytest.mark.parametrize("settings", [{}, {"length_penalty": 1.0}, {"mmi_weight": 0.5}])
+@pytest.mark.parametrize(
+    "settings", [{}, {"length_penalty": 1.0}, {"mmi_weight": 0.5}, {"noise_variance": 1.0}]
+)
 def test_the_best_reply_does_not_depend_on_n_best(settings):
     models, queries = networks("gru"), plain.tokens([3, 8, 1, 5, 2, 6, 4])
     config = DecodeConfig(max_length=8, **settings)
