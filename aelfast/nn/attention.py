@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from aelfast.kernels import exporting
 from aelfast.kernels.interface import Attention
 from aelfast.nn import layers
 from aelfast.nn.functional import cell_parameters
@@ -72,7 +73,8 @@ class AttentionGRU(nn.Module):
         memory = self._checked(memory, inputs, batch)
 
         order, rows = torch.arange(batch, device=state.device), None
-        sizes: Tensor | int = steps
+        # ONNX gets the steps unrolled, and torch's older exporter traces a size as a tensor.
+        sizes: Tensor | int = int(steps) if exporting.to_onnx() else steps
         if lengths is not None:
             lengths = _checks.lengths_of("lengths", lengths, "inputs", inputs)
             inputs = torch.where(_within(lengths, steps)[..., None], inputs, 0.0)
@@ -98,7 +100,7 @@ class AttentionGRU(nn.Module):
         """
         inputs = _checks.leading("inputs", inputs)
         _checks.expect("inputs", inputs, (None, self.input_size), "state", state)
-        state = _checks.operand("state", state, (len(inputs), self.cell.hidden_size), "inputs", inputs)
+        state = _checks.operand("state", state, (inputs.shape[0], self.cell.hidden_size), "inputs", inputs)
         memory = self._checked(memory, inputs, None)
         count, positions, _ = memory.encoded.shape
         # Selecting also checks the rows' range, which the kernels do not.
@@ -134,14 +136,14 @@ class AttentionGRU(nn.Module):
     ) -> tuple[Tensor, Tensor, Tensor]:
         """`_scan`, by the formula of the class."""
         states, weights = [], []
-        for step in inputs.split(sizes.tolist() if isinstance(sizes, Tensor) else [len(state)] * sizes):
-            rows, previous = order[: len(step)], state[: len(step)]
+        for step in inputs.split(sizes.tolist() if isinstance(sizes, Tensor) else [state.shape[0]] * sizes):
+            rows, previous = order[: step.shape[0]], state[: step.shape[0]]
             energy = self.score((memory.keys[rows] + self.query(previous)[:, None]).tanh())[..., 0]
             used = _within(memory.lengths[rows].clamp(min=1), energy.shape[1])
             weights.append(energy.masked_fill(~used, -torch.inf).softmax(1).to(state.dtype))
             context = (weights[-1][:, None] @ memory.encoded[rows])[:, 0]
             states.append(self.cell(torch.cat([step, context], 1), previous).to(state.dtype))
-            state = torch.cat([states[-1], state[len(step) :]])
+            state = torch.cat([states[-1], state[step.shape[0] :]])
         return torch.cat(states), state, torch.cat(weights)
 
     def _checked(self, memory: Memory, inputs: Tensor, batch: int | None) -> Memory:
@@ -164,8 +166,8 @@ def _within(lengths: Tensor, steps: int) -> Tensor:
 
 
 def _can_pack(tensor: Tensor) -> bool:
-    """Dropping the padding makes shapes depend on data, which costs a host sync or a graph break."""
-    return tensor.device.type == "cpu" and not torch.compiler.is_compiling()
+    """Dropping the padding makes shapes depend on data, which costs a host sync or spoils a traced graph."""
+    return tensor.device.type == "cpu" and not (torch.compiler.is_compiling() or exporting.to_onnx())
 
 
 def _gather(padded: Tensor, rows: Tensor | None) -> Tensor:
