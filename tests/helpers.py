@@ -26,6 +26,7 @@ TINY = {
     "model.head_size": 4,
     "model.syllable_size": 3,
     "model.syllable_filters": [2, 3, 3],
+    "text.min_length": 1,
     "decoding.max_length": 12,
     "machine.device": "cpu",
     "machine.precision": "float32",

@@ -3,7 +3,6 @@
 import hashlib
 import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict
 from pathlib import Path
 
 from rich import box
@@ -12,7 +11,6 @@ from rich.table import Table
 from rich.text import Text
 
 from aelfast.bot import Bot
-from aelfast.decoding.config import RERANKING
 from aelfast.errors import UserError
 from aelfast.evaluation import ratings
 from aelfast.evaluation.ratings import Rating, System
@@ -38,8 +36,7 @@ def _identify(name: str, bot: Bot) -> System:
     with (bot.run.path / WEIGHTS).open("rb") as file:
         digest = hashlib.file_digest(file, "sha256")
     # Settings that have no effect are left out, so stored ratings go on naming the same systems.
-    idle = () if bot.decoding.best_of else RERANKING
-    settings = (f"{name}={value!r}" for name, value in asdict(bot.decoding).items() if name not in idle)
+    settings = (f"{name}={value!r}" for name, value in bot.decoding.in_use().items())
     digest.update(f"DecodeConfig({', '.join(settings)})".encode())
     return System(name, digest.hexdigest()[:16])
 

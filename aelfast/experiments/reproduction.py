@@ -15,7 +15,9 @@ from aelfast.evaluation.retrieval import retrieve
 from aelfast.evaluation.runs import RETRIEVAL, check_scorable, choose
 from aelfast.experiments.results import Results
 from aelfast.experiments.studies import Study
+from aelfast.runs import Run
 from aelfast.terminal import say
+from aelfast.text.analysers import analyse
 from aelfast.text.readers import read_pairs
 from aelfast.text.scoring import tokenize
 from aelfast.training.recipe import resolve
@@ -38,17 +40,18 @@ class Reproduction:
     ) -> None:
         self.study, self.job, self.vectors, self.encoder = study, job, vectors, encoder
         # Hours of training should not end on a mistyped name.
-        readers = [name for name, system in study.systems.items() if system.reads_text]
-        if readers and not job.text:
-            raise UserError(f"{readers[0]} trains on non-dialogue text; give it with --text FILE")
-        if job.text and not readers:
+        needing = [name for name, system in study.systems.items() if system.needs_text]
+        if needing and not job.text:
+            raise UserError(f"{needing[0]} trains on non-dialogue text; give it with --text FILE")
+        if job.text and not any(system.reads_text for system in study.systems.values()):
             raise UserError("none of these systems reads --text")
         if "seed" in job.settings:
             raise UserError("give the seeds with --seeds")
-        language = resolve(next(iter(study.systems.values())).recipe, job.settings).text.language
-        self.pairs = choose(read_pairs(test, job.options, language), limit)
-        check_scorable(self.pairs, language, vectors, encoder)
-        self.language = language
+        recipe = study.lengths_of or next(iter(study.systems.values())).recipe
+        text = resolve(recipe, job.settings, demo=job.demo).text
+        self.text, self.settings = text, {"text.min_length": text.min_length} | job.settings
+        self.pairs = choose(self._read(test), limit)
+        check_scorable(self.pairs, text.language, vectors, encoder)
 
     def run(self, seeds: Sequence[int]) -> Results | None:
         """The results in the main process, and None in any other."""
@@ -59,13 +62,25 @@ class Reproduction:
         for seed, each in jobs.items():
             for name, job in each.items():
                 say(f"Seed {seed}, {name}")
+                if repeated := self.study.systems[name].repeats:
+                    step = most_diverse_step(Run.open(each[repeated].out))
+                    job = replace(job, settings=job.settings | {"ael.max_steps": step})
                 finished.append(train(job))
         if not all(finished):
             return None
-        training = read_pairs(self.job.data, self.job.options, self.language)
-        retrieved = retrieve([query for query, _ in self.pairs], training, self.language)
+        training = read_pairs(self.job.data, self.job.options, self.text.language)
+        retrieved = retrieve([query for query, _ in self.pairs], training, self.text.language)
         by_seed = {seed: self._compare(seed, each, retrieved) for seed, each in jobs.items()}
         return Results(self.study.title, by_seed)
+
+    def _read(self, files: Sequence[str]) -> list[tuple[str, str]]:
+        """The pairs that are long enough to be trained on."""
+        pairs, shortest = list(read_pairs(files, self.job.options, self.text.language)), self.text.min_length
+        sides = (analyse(side, self.text.language) for side in zip(*pairs, strict=True))
+        kept = [pair for pair, *words in zip(pairs, *sides, strict=True) if min(map(len, words)) >= shortest]
+        if not kept:
+            raise UserError(f"no test pair has text.min_length, {shortest} words, on both sides")
+        return kept
 
     def _folder(self, seed: int) -> Path:
         return self.job.out / f"seed-{seed}"
@@ -78,7 +93,7 @@ class Reproduction:
                 out=self._folder(seed) / name,
                 origin=self._folder(seed) / system.origin if system.origin else None,
                 text=self.job.text if system.reads_text else (),
-                settings=dict(system.settings) | self.job.settings | {"seed": seed},
+                settings=dict(system.settings) | self.settings | {"seed": seed},
             )
             for name, system in self.study.systems.items()
         }
@@ -89,6 +104,9 @@ class Reproduction:
         for name, bot in list(bots.items()):
             if bot.decoding.best_of:
                 bots[f"{name}, beam {bot.decoding.beam}"] = load(jobs[name].out, best_of=0)
+            if self.study.systems[name].with_noise:
+                noise = bot.config.ael.noise_variance
+                bots[f"{name}, noise"] = load(jobs[name].out, noise_variance=noise, seed=seed)
         if (matched := self.study.matched_by_sampling) in bots:
             origin, queries = self.study.systems[matched].origin, [query for query, _ in self.pairs]
             temperature = matching_temperature(bots[origin], queries, dist_2(bots[matched], queries), seed)
@@ -96,6 +114,14 @@ class Reproduction:
         comparison = Comparison(bots, self.pairs, self.vectors, self.encoder, {RETRIEVAL: retrieved})
         write_report(self._folder(seed) / "comparison.html", comparison, comparison.tables())
         return comparison
+
+
+def most_diverse_step(run: Run) -> int:
+    """The step of the stage ael, past its start, whose validation had the highest dist-2."""
+    found = [record for record in run.log() if (record["stage"], record["split"]) == ("ael", "valid")]
+    if not found:
+        raise UserError(f"{run.path} has no log of the stage ael; remove the folder to train it again")
+    return max(found, key=lambda record: (record["step"] > 0, record.get("dist_2", 0)))["step"]
 
 
 def matching_temperature(bot: Bot, queries: Sequence[str], goal: float, seed: int) -> float:

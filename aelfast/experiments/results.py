@@ -8,7 +8,7 @@ import numpy as np
 from aelfast.evaluation.comparison import Comparison, score_tables
 from aelfast.evaluation.intervals import Score
 from aelfast.evaluation.scores import Scores
-from aelfast.evaluation.tables import Table
+from aelfast.evaluation.tables import MISSING, Table
 from aelfast.terminal import printable
 
 SHOWN_REPLIES = 10
@@ -43,8 +43,9 @@ class Results:
 
     def tables(self) -> list[Table]:
         runs = [
-            (table := comparison.runs_table())._replace(title=f"{table.title}, seed {seed}")
+            table._replace(title=f"{table.title}, seed {seed}")
             for seed, comparison in self.by_seed.items()
+            for table in (comparison.runs_table(), last_stages(comparison))
         ]
         return [*score_tables(self.scores(), self.first.novelty_notes()), *runs]
 
@@ -60,3 +61,23 @@ class Results:
                 *(f"  {name}: {self.first.replies[name][row]}" for name in self.first.bots),
             ]
         return "\n".join(map(printable, lines))
+
+
+def last_stages(comparison: Comparison) -> Table:
+    """How each run's last stage went, from its log."""
+    rows, notes = [], ["Accuracy and reward are those of the stage's first and last training records."]
+    for run in {bot.run.path: bot.run for bot in comparison.bots.values()}.values():
+        stage = run.config.stages[-1]
+        records = [record for record in run.log() if (record["stage"], record["split"]) == (stage, "train")]
+        steps = f"{max((record['step'] for record in records), default=0):,}"
+        changes = (_change(records, key) for key in ("discriminator_accuracy", "reward"))
+        rows.append([run.path.name, stage, steps, *changes])
+        notes.append(f"{run.path.name}, {run.summary().outcomes[-1]}.")
+    return Table(
+        "The last stages", ["Run", "Stage", "Steps", "Discriminator's accuracy", "Reward"], rows, notes
+    )
+
+
+def _change(records: list[dict[str, Any]], key: str) -> str:
+    values = [record[key] for record in records if key in record]
+    return f"{values[0]:.3f} -> {values[-1]:.3f}" if values else MISSING

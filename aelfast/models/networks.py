@@ -39,21 +39,26 @@ class Networks(nn.Module):
 
     @torch.no_grad()
     def initialise(self, counts: Tensor, codec: Codec) -> None:
-        """Give new networks the starting weights that depend on the data.
-
-        The softmaxes start at the frequencies `counts` (V,): Adam moves a bias by about its rate a step, so
-        it would take thousands of steps to learn them.
-        """
-        smoothed = counts.double() + 0.1
+        """Give new networks the starting weights that depend on the data, whose units have `counts` (V,)."""
         models = [model for model in (self.generator, self.language_model) if model is not None]
         for model in models:
-            model.projection.bias.copy_((smoothed / smoothed.sum()).log())
+            set_bias(model, counts)
         if isinstance(self.generator, AttentionSeq2Seq):
             self.generator.start_spelling(codec.syllable_ids)
         if self.config.vectors:
             ids, vectors = _word_vectors(self.config, codec)
             for model in models:
                 model.embedding.weight[ids] = vectors.to(model.embedding.weight)
+
+
+@torch.no_grad()
+def set_bias(model: Generator, counts: Tensor) -> None:
+    """Put the softmax at the frequencies `counts` (V,).
+
+    Adam moves a bias by about its rate a step, so it would take thousands of steps to learn them.
+    """
+    smoothed = counts.double() + 0.1
+    model.projection.bias.copy_((smoothed / smoothed.sum()).log())
 
 
 def _word_vectors(config: ModelConfig, codec: Codec) -> tuple[list[int], Tensor]:

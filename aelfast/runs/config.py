@@ -36,6 +36,8 @@ class TrainingConfig(Checked):
     grow_vocabulary: bool = True
     # With --from, data of which fewer pairs than this would be held out is learned by heart.
     min_held_out: Count = 2
+    # Take --text for the vocabulary's sake, even if no stage trains on it.
+    text_for_vocabulary: bool = False
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,8 @@ class MachineConfig(Checked):
 
     device: Literal["auto", "cpu"] = "auto"
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    # False turns off all 8-bit arithmetic: packed tables, and the loss's gradients for rare words.
+    int8: bool = True
     # Each process takes its share of a batch in this many parts, to save memory.
     accumulate: Annotated[int, Range(1, 4096)] = 1
     checkpoint_seconds: Amount = 15.0
@@ -84,6 +88,8 @@ class MleConfig(StageConfig):
     lm_weight: Amount = 0.0
     # The chance that a word of a query is left out.
     query_dropout: Share = 0.0
+    # A generator that has not yet learned to reply starts with the replies' frequencies as its softmax bias.
+    reset_bias: bool = True
 
 
 @dataclass(frozen=True)
@@ -148,7 +154,9 @@ class AelConfig(AdversarialConfig):
     noise_variance: Amount = 0.1
     # A generated reply ends at its own end word, or else at the length of the real reply.
     stop_at_end: bool = True
-    # It is also cut at this many times the mean length of the batch's real replies; 0 sets no such limit.
+    # In the latter case, the real reply's end word is left out too.
+    drop_end_word: bool = True
+    # A reply is also cut at this many times the mean length of the batch's real ones; 0 sets no such limit.
     longest_rollout: Annotated[float, Range(0, 1000)] = 1.5
     discriminator_every: Positive = 1
     mle_weight: Amount = 14.0
@@ -180,6 +188,10 @@ class RegsConfig(AdversarialConfig):
     completions: Annotated[int, Range(1, 1000)] = 5
     discriminator_steps: Annotated[int, Range(1, 1000)] = 5
     baseline_rate: Rate = 1e-3
+    # The share of the discriminator's negatives that are the beam's replies. The rest are samples.
+    beam_share: Share = 0.5
+    # The weight of the policy's loss, against teacher forcing's 1.
+    policy_weight: Amount = 30.0
 
 
 @dataclass(frozen=True)

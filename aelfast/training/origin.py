@@ -30,6 +30,9 @@ class Origin:
         outcomes = zip(summary.ended, summary.outcomes, strict=False)
         return {name: outcome for name, outcome in outcomes if needs.get(name, "generator") in networks}
 
+    def has_learned_to_reply(self) -> bool:
+        return "mle" in (*self.run.config.stages, *self.run.summary().ended)
+
     def load_into(self, networks: Networks, config: Config, codec: Codec) -> None:
         """Give new `networks` this run's weights. `codec` has this run's units, and perhaps more."""
         added = codec.vocabulary.units[len(self.codec) - SPECIALS :]

@@ -3,9 +3,11 @@
 import json
 from contextlib import suppress
 from pathlib import Path
+from typing import get_args
 
 from aelfast.errors import UserError
 from aelfast.runs import FORMAT_VERSION, Config, Run
+from aelfast.runs.config import StageName
 from aelfast.runs.files import PARTIAL
 from aelfast.runs.folder import MANIFEST, VOCABULARY, Manifest
 from aelfast.training.stages.mmi import TUNED
@@ -48,7 +50,10 @@ def defaults_version(run: Run | None, overwrite: bool) -> int:
 
 
 def config_differences(run: Run, new: Config) -> list[str]:
-    free = ("machine.", *(f"decoding.{name}" for name in TUNED if "tune_mmi" in run.config.stages))
+    """Those that matter. The section of a stage that the run does not have has no effect on it."""
+    stages = run.config.stages
+    absent = (f"{name}." for name in get_args(StageName) if name not in stages)
+    free = ("machine.", *absent, *(f"decoding.{name}" for name in TUNED if "tune_mmi" in stages))
     before = run.config.flat()
     return [
         f"{key} was {json.dumps(before[key])} and is now {json.dumps(value)}"

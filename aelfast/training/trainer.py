@@ -13,6 +13,8 @@ import torch.distributed as dist
 from aelfast import models
 from aelfast.bot import MANY_UNKNOWN
 from aelfast.errors import UserError
+from aelfast.kernels.packing import allowing_int8
+from aelfast.models.networks import set_bias
 from aelfast.runs import FORMAT_VERSION, Run, Summary
 from aelfast.runs.folder import Manifest
 from aelfast.text.corpus import Corpus, prepare
@@ -47,6 +49,10 @@ class Job:
     options: ReadOptions = field(default_factory=ReadOptions)
     overwrite: bool = False
 
+    @property
+    def demo(self) -> bool:
+        return list(self.data) == ["demo"]
+
 
 def train(job: Job) -> Run | None:
     """Train, or resume. Gives the finished run in the main process, and None in any other."""
@@ -54,7 +60,8 @@ def train(job: Job) -> Run | None:
         raise UserError("--from and --out are the same folder; to resume a run, leave out --from")
     trainer = Trainer(job)
     try:
-        return trainer.run()
+        with allowing_int8(trainer.machine.int8):
+            return trainer.run()
     except RuntimeError as error:
         # On a CPU, torch reports this as a plain RuntimeError.
         if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
@@ -70,7 +77,7 @@ class Trainer:
         self.origin = origin = Origin(job.origin) if job.origin else None
         self.settings = ({"training.by_heart": False} if job.valid else {}) | job.settings
         self.context: dict[str, Any] = {
-            "demo": list(job.data) == ["demo"],
+            "demo": job.demo,
             "origin": origin.run.config if origin else None,
         }
         self.machine = resolve_machine(job.recipe, self.settings, **self.context)
@@ -108,6 +115,8 @@ class Trainer:
                 if index != progress.stage:
                     progress = progress.at_stage(index)
                     checkpoint = Checkpoint(progress, {})
+                if stage.name == "mle" and not progress.step and self._resets_bias():
+                    set_bias(networks.generator, torch.as_tensor(corpus.train.reply_counts()))
                 outcome = Loop(
                     stage, checkpoint, cluster, output if cluster.is_main else None, interrupts
                 ).run()
@@ -144,6 +153,10 @@ class Trainer:
         )
         return corpus, Manifest(summary=summary, config=config)
 
+    def _resets_bias(self) -> bool:
+        """The bias so far is that of --text, unless the run given by --from has learned to reply."""
+        return self.config.mle.reset_bias and not (self.origin and self.origin.has_learned_to_reply())
+
     def _check_inputs(self) -> None:
         job, config = self.job, self.config
         readers: list[str] = [name for name in config.stages if name in _TEXT_STAGES]
@@ -154,7 +167,7 @@ class Trainer:
                 f"the stage {needing[0]} of {config.name} trains on non-dialogue text; "
                 "give it with --text FILE, one sentence a line"
             )
-        if job.text and not readers:
+        if job.text and not (readers or config.training.text_for_vocabulary):
             raise UserError(f"no stage of {config.name} reads --text; mixed-lm and mixed-two-step do")
         if config.training.by_heart and job.valid:
             raise UserError("training.by_heart validates on the training pairs, so it takes no --valid")

@@ -5,6 +5,7 @@ import pytest
 
 from aelfast import load
 from aelfast.evaluation import ratings
+from aelfast.evaluation.protocols import _identify
 from aelfast.evaluation.ratings import Rating, System
 
 OURS, THEIRS = System("ours", "1111111111"), System("theirs", "2222222222")
@@ -145,3 +146,8 @@ def test_mistakes_are_refused_before_any_question(aelfast, runs, typing):
     assert "same weights" in aelfast.error("rate", runs[0], shutil.copytree(runs[0], "copy"))
     assert "--scores" in aelfast.error("rate", *runs, "copy")
     assert "--merge" in aelfast.error("rate")
+
+
+def test_a_system_keeps_the_fingerprint_that_stored_ratings_have():
+    bot = load(Path(__file__).parents[1] / "training" / "run_v2")
+    assert _identify("any", bot).fingerprint == "9b8a2b60b430ff38"

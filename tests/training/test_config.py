@@ -30,6 +30,10 @@ def test_the_published_recipe():
     config = resolve("gan-ael-paper", {})
     model, ael = config.model, config.ael
     assert (config.text.max_vocabulary, model.embedding_size, model.hidden_size) == (150_000, 300, 200)
+    assert (config.text.min_length, resolve("gan-ael-paper", {"text.language": "zh"}).text.min_length) == (
+        5,
+        3,
+    )
     assert (model.windows, model.filters) == ((1, 2), 128)
     assert (ael.learning_rate, ael.discriminator_rate, ael.discriminator_every) == (2e-5, 1e-4, 5)
     assert (ael.loss, ael.noise_variance, ael.temperature) == ("features", 0.1, 1)

@@ -10,6 +10,7 @@ from aelfast.text.batches import Batch, Tokens
 from aelfast.text.vocabulary import END, UNK
 from aelfast.training import guard
 from aelfast.training.cluster import Cluster
+from aelfast.training.stages.adversarial import Adversarial
 from aelfast.training.stages.ael import Ael
 from aelfast.training.stages.base import Totals
 from aelfast.training.stages.likelihood import drop_words
@@ -56,11 +57,12 @@ def test_each_player_gets_the_gradient_of_its_own_loss_alone(tmp_path, recipe):
 
     fake = stage.rollout(batch, Totals.of([batch]))
     query = judge.query_features(generator.embedding(batch.query.ids), batch.query.lengths)
-    real = judge.reply_features(generator.embedding(batch.reply.ids), batch.reply.lengths)
+    words = batch.reply.lengths - int(recipe == "gan-ael-paper")  # There, neither side has an end word.
+    real = judge.reply_features(generator.embedding(batch.reply.ids), words)
     generated = judge.reply_features(fake.embeddings, fake.lengths)
     believed = judge(query, generated).sigmoid()
     if recipe == "gan-ael-paper":
-        assert torch.equal(fake.lengths, batch.reply.lengths)
+        assert torch.equal(fake.lengths, words)
         generators = (real - generated).norm(dim=1).mean()
     else:
         generators = -believed.log().mean() + 14 * generator.loss(batch)[0] / batch.reply.lengths.sum()
@@ -131,6 +133,68 @@ def test_the_policy_learns_what_is_rewarded_and_the_baseline_its_mean(tmp_path, 
     sampled = Batch(batch.query, stage.sample(batch.query))
     values = stage.baseline(stage.generator.score(sampled).features)[:, :-1]
     assert values[sampled.reply.ids[:, :-1] > 0].mean().item() == pytest.approx(steps[-1]["reward"], abs=0.1)
+
+
+@pytest.mark.parametrize("share", [0.0, 0.3, 1.0])
+@pytest.mark.parametrize("reward", ["completions", "prefixes"])
+def test_the_negatives_are_the_beams_replies_and_samples_by_their_shares(tmp_path, reward, share):
+    stage = make_stage(
+        tmp_path, "adver-regs", "regs", {"regs.reward": reward, "regs.beam_share": share}
+    ).stage
+    batch = stage.pairs.batch(ROWS)
+    query = stage.query_features(batch.query)
+
+    def loss(replies, sign):
+        total = 0
+        for row, length in enumerate(replies.lengths.tolist()):
+            ends = range(1, length + 1) if reward == "prefixes" else [length]
+            for end in ends:
+                features = stage.reply_features(Tokens(replies.ids[None, row], torch.tensor([end])))
+                total -= (sign * stage.discriminator(query[None, row], features)).sigmoid().log() / len(ends)
+        return total[0] / len(ROWS)
+
+    torch.manual_seed(0)
+    found = stage.discriminator_loss(batch, Totals.of([batch]))["loss"]
+    torch.manual_seed(0)
+    fake = (1 - share) * loss(stage.sample(batch.query), -1) + share * loss(stage.search(batch.query), -1)
+    torch.testing.assert_close(found, loss(batch.reply, 1) + fake)
+
+
+def test_the_policys_weight_scales_the_decoders_gradient_and_not_the_baselines(tmp_path):
+    found = []
+    for weight in (1.0, 30.0):
+        stepper = make_stage(tmp_path, "adver-regs", "regs", {"regs.policy_weight": weight})
+        stepper.add_gradients(stepper.stage.phases(0)[-2], ROWS)
+        found.append(gradients(stepper.stage.networks))
+    scaled = {name: value * (30 if name.startswith("generator.") else 1) for name, value in found[0].items()}
+    assert_same_gradients(found[1], scaled)
+
+
+@pytest.mark.parametrize("recipe", ["gan-ael", "adver-regs"])
+@pytest.mark.parametrize(("accuracy", "said"), [(0.51, 2), (0.9, 0)])
+def test_every_stage_whose_discriminator_ends_at_chance_says_so(
+    tmp_path, monkeypatch, recipe, accuracy, said
+):
+    scores = {"discriminator_loss": 1.0, "discriminator_accuracy": accuracy}
+    monkeypatch.setattr(Adversarial, "discriminator_scores", lambda self: scores)
+    outcomes = Run.open(train_tiny(tmp_path, recipe, steps=1)).summary().outcomes
+    assert sum("ended at chance, with an accuracy of 0.510" in outcome for outcome in outcomes) == said
+
+
+def test_the_dialogue_step_begins_with_the_replies_frequencies_unless_it_fine_tunes(tmp_path):
+    def bias(out, recipe, *flags, **settings):
+        settings = {"mle.learning_rate": 1e-12, "mimic.learning_rate": 0.1} | settings
+        run = train_tiny(tmp_path, recipe, *flags, settings=settings, steps=3, out=out)
+        return Run.open(run).weights()["generator.projection.bias"]
+
+    counts = make_stage(
+        tmp_path, "mixed-two-step", "mle", {"training.by_heart": True}
+    ).stage.pairs.reply_counts()
+    expected = torch.tensor((counts + 0.1) / (counts + 0.1).sum()).log().float()
+    torch.testing.assert_close(bias("reset", "mixed-two-step", **{"training.by_heart": True}), expected)
+    kept = bias("kept", "mixed-two-step", **{"training.by_heart": True, "mle.reset_bias": False})
+    assert (kept - expected).abs().max() > 0.1
+    torch.testing.assert_close(bias("tuned", "mixed", "--from", tmp_path / "kept"), kept)
 
 
 def test_a_regs_step_is_discriminator_steps_then_policy_then_teacher_forcing(tmp_path):

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from aelfast.decoding import DecodeConfig, Decoder
+from aelfast.decoding.rules import to_tokens
 from aelfast.models.discriminator import Discriminator
 from aelfast.runs.config import AdversarialConfig
 from aelfast.text.batches import Batch, Tokens
@@ -46,7 +47,9 @@ class Adversarial(Stage):
     @property
     def plain_search(self) -> DecodeConfig:
         """The best reply of the run's own beam. Chance, or MMI, would add diversity that was not learned."""
-        return replace(self.config.decoding, sample=False, best_of=0, n_best=1, mmi_weight=0.0)
+        return replace(
+            self.config.decoding, sample=False, best_of=0, n_best=1, mmi_weight=0.0, noise_variance=0.0
+        )
 
     @abstractmethod
     def discriminator_loss(self, batch: Batch, totals: Totals) -> Losses:
@@ -68,6 +71,30 @@ class Adversarial(Stage):
 
     def reply_features(self, replies: Tokens) -> Tensor:
         return self.discriminator.reply_features(self.generator.embedding(replies.ids), replies.lengths)
+
+    def search(self, queries: Tokens) -> Tokens:
+        found = self.decoder.reply(queries, self.plain_search, np.random.default_rng(0))
+        return to_tokens(found).to(queries.ids.device)
+
+    def discriminator_scores(self) -> Scores:
+        """Its loss and its accuracy on validation pairs."""
+
+        def judge(rows: np.ndarray) -> Losses:
+            batch = self.validation.pairs.batch(rows)
+            losses = self.discriminator_loss(batch.to(self.validation.cluster.device), Totals.of([batch]))
+            return {name: value for name, value in losses.items() if name != "loss"}
+
+        return self.validation.means(judge, self.validation.reply_rows)
+
+    def chance_note(self, scores: Scores) -> str:
+        """A sentence to append if the discriminator's `scores` are within the 95% interval of a coin's."""
+        accuracy, verdicts = scores["discriminator_accuracy"], 2 * len(self.validation.reply_rows)
+        if accuracy > 0.5 + 0.98 / math.sqrt(verdicts):
+            return ""
+        return (
+            f". The discriminator ended at chance, with an accuracy of {accuracy:.3f}, "
+            "so it has nothing to teach the generator"
+        )
 
     def perplexity(self, limit: int | None = None) -> float:
         validation = self.validation
@@ -100,7 +127,15 @@ class Adversarial(Stage):
             return True
         return self.settings.guard and guard.collapsed(scores, progress.start, self.config.guard)
 
+    @property
+    def uses_discriminator(self) -> bool:
+        return True
+
     def conclude(self, progress: Progress) -> str:
+        note = self.chance_note(self.discriminator_scores()) if self.uses_discriminator else ""
+        return self._kept(progress) + note
+
+    def _kept(self, progress: Progress) -> str:
         if not progress.best_step:
             reason = progress.refusal or (
                 f"None was more diverse; try a higher {self.name}.min_steps or {self.name}.learning_rate"
@@ -136,12 +171,10 @@ class DiscriminatorPretraining(Stage):
         return [Phase(self.opponent.discriminator_loss, self.pairs)]
 
     def validate(self, step: int) -> Scores:
-        def judge(rows: np.ndarray) -> Losses:
-            batch = self.validation.batch(rows)
-            losses = self.opponent.discriminator_loss(batch, Totals.of([batch]))
-            return {name: value for name, value in losses.items() if name != "loss"}
-
-        return self.validation.means(judge, self.validation.reply_rows)
+        return self.opponent.discriminator_scores()
 
     def improves(self, scores: Scores, progress: Progress) -> bool:
         return scores["discriminator_loss"] < progress.best.get("discriminator_loss", math.inf)
+
+    def conclude(self, progress: Progress) -> str:
+        return super().conclude(progress) + self.opponent.chance_note(progress.best)

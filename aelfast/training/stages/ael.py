@@ -5,13 +5,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from aelfast.decoding.rollouts import sample_replies
-from aelfast.decoding.rules import to_tokens
 from aelfast.nn import Rollout
 from aelfast.text.batches import Batch, Tokens
 from aelfast.text.vocabulary import END
@@ -29,6 +27,10 @@ class Ael(Adversarial):
 
     name = "ael"
 
+    @property
+    def uses_discriminator(self) -> bool:
+        return bool(self.config.ael.adversarial_weight)
+
     def phases(self, step: int) -> list[Phase]:
         if self.config.ael.steering and step % steering.EVERY == 0:
             self.steer(first=not step)
@@ -42,7 +44,7 @@ class Ael(Adversarial):
 
     def loss(self, batch: Batch, totals: Totals, train_discriminator: bool) -> Losses:
         settings = self.config.ael
-        logged = self.contest(batch, totals, train_discriminator) if settings.adversarial_weight else {}
+        logged = self.contest(batch, totals, train_discriminator) if self.uses_discriminator else {}
         loss = settings.adversarial_weight * logged.get("generator_loss", batch.query.ids.new_zeros(()))
         if self.relevance:
             logged["cosine"] = self.cosine(self.relevance, batch, totals)
@@ -63,7 +65,7 @@ class Ael(Adversarial):
         """The generator's loss through the approximate embeddings and, if it is to step, its judge's."""
         fake = self.rollout(batch, totals)
         with torch.set_grad_enabled(train_discriminator):
-            query, real = self.query_features(batch.query), self.reply_features(batch.reply)
+            query, real = self.query_features(batch.query), self.reply_features(self.real(batch))
         with frozen(self.discriminator):
             generated = self.discriminator.reply_features(fake.embeddings, fake.lengths)
             if self.config.ael.loss == "features":
@@ -83,7 +85,7 @@ class Ael(Adversarial):
         return relevance.cosines(sampled, relevance.shortlist(totals.parts)).sum() / totals.pairs
 
     def discriminator_loss(self, batch: Batch, totals: Totals) -> Losses:
-        query, real = self.query_features(batch.query), self.reply_features(batch.reply)
+        query, real = self.query_features(batch.query), self.reply_features(self.real(batch))
         return self.judge(query, real, self.rollout(batch, totals), totals)
 
     def begin(self) -> None:
@@ -114,7 +116,17 @@ class Ael(Adversarial):
         most = self.longest(self.config.model.discriminator_length, totals)
         if self.config.ael.stop_at_end:
             return self.replier(batch.query, min(self.config.decoding.max_length + 1, most), None)
-        return self.replier(batch.query, min(batch.reply.ids.shape[1], most), batch.reply.lengths)
+        real = self.real(batch)
+        return self.replier(batch.query, min(real.ids.shape[1], most), real.lengths)
+
+    def real(self, batch: Batch) -> Tokens:
+        """The real replies as the discriminator sees them.
+
+        A rollout that is cut at their length seldom has the end word, which would then give it away.
+        """
+        if self.config.ael.stop_at_end or not self.config.ael.drop_end_word:
+            return batch.reply
+        return Tokens(batch.reply.ids[:, :-1], batch.reply.lengths - 1)
 
     def longest(self, limit: int, totals: Totals) -> int:
         ratio = self.config.ael.longest_rollout
@@ -140,10 +152,6 @@ class Ael(Adversarial):
         early = self.steering.shortfall * (found.lengths[:, None] - 1 < self.steering.first_length)
         weights = torch.where(found.ids == END, early, counts / (counts + half))
         return (log_probs * weights).sum() / totals.reply_tokens
-
-    def search(self, queries: Tokens) -> Tokens:
-        found = self.decoder.reply(queries, self.plain_search, np.random.default_rng(0))
-        return to_tokens(found).to(queries.ids.device)
 
 
 @contextmanager

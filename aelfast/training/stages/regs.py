@@ -43,26 +43,34 @@ class Regs(Adversarial):
         rewards = self.rewards(sampled)
         log_probs, features = self.generator.score(sampled, self.decoder.output)
         advantages = (rewards - self.baseline(features)) * within(sampled.reply.lengths, rewards.shape[1])
-        # Per real token, like the teacher-forced loss, with which it shares an optimiser.
+        # It shares an optimiser with the teacher-forced loss, whose gradient would drown it unweighted.
         policy = -(advantages.detach() * log_probs).sum() / totals.reply_tokens
         baseline = advantages.square().sum() / totals.reply_tokens
         reward = (rewards.sum(1) / sampled.reply.lengths).sum() / totals.pairs
         return {
-            "loss": policy + baseline,
+            "loss": self.config.regs.policy_weight * policy + baseline,
             "generator_loss": policy,
             "baseline_loss": baseline,
             "reward": reward,
         }
 
     def discriminator_loss(self, batch: Batch, totals: Totals) -> Losses:
-        query, sides = self.query_features(batch.query), (batch.reply, self.sample(batch.query))
-        if self.config.regs.reward == "completions":
-            real, fake = (self.discriminator(query, self.reply_features(side)) for side in sides)
-            return discrimination(real, fake, totals)
-        # Li et al. draw one prefix of each reply. This is that draw's expectation.
-        real, fake = (self.prefix_logits(query, side) for side in sides)
-        on_real, on_fake = (within(side.lengths, side.ids.shape[1]) / side.lengths[:, None] for side in sides)
+        """Samples alone are too like people's replies to tell apart. The beam's show what dullness is."""
+        query, share = self.query_features(batch.query), self.config.regs.beam_share
+        real, on_real = self.judged(query, batch.reply, 1.0)
+        ways = (self.sample, 1 - share), (self.search, share)
+        negatives = [self.judged(query, answer(batch.query), part) for answer, part in ways if part]
+        fake, on_fake = (torch.cat(each) for each in zip(*negatives, strict=True))
         return discrimination(real, fake, totals, (on_real, on_fake))
+
+    def judged(self, query: Tensor, replies: Tokens, share: float) -> tuple[Tensor, Tensor]:
+        """The logits (N,) of the replies or of their prefixes, and weights that give each reply `share`."""
+        if self.config.regs.reward == "completions":
+            logits = self.discriminator(query, self.reply_features(replies))
+            return logits, torch.full_like(logits, share)
+        # Li et al. draw one prefix of each reply. This is that draw's expectation.
+        weights = share * within(replies.lengths, replies.ids.shape[1]) / replies.lengths[:, None]
+        return self.prefix_logits(query, replies).flatten(), weights.flatten()
 
     @torch.no_grad()
     def rewards(self, sampled: Batch) -> Tensor:
