@@ -93,8 +93,14 @@ def test_a_setting_that_began_a_run_cannot_be_left_out(tmp_path, unfinished, cap
     section, name = key.split(".")
     edit_manifest(unfinished, lambda manifest: manifest["config"][section].update({name: value}))
     assert f"{key} was {value} and is now" in refusal(command_2(unfinished), capsys)
-    train_tiny(tmp_path, settings={key: value}, steps=1)
-    assert f"{key} was {value} and is now" in refusal(train_arguments(tmp_path, steps=1), capsys)
+    train_tiny(tmp_path, "gan-ael", settings={key: value}, steps=1)
+    assert f"{key} was {value} and is now" in refusal(train_arguments(tmp_path, "gan-ael", steps=1), capsys)
+
+
+def test_the_section_of_a_stage_that_a_run_lacks_may_change(tmp_path, capsys):
+    train_tiny(tmp_path, settings={"ael.learning_rate": 4e-4}, steps=1)
+    assert main(train_arguments(tmp_path, steps=1)) == 0
+    assert "already finished" in capsys.readouterr().err
 
 
 def test_overwrite_resumes_an_earlier_versions_own_work_and_replaces_any_other(unfinished, tmp_path, capsys):
