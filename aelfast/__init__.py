@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from aelfast.nn.packed_tables import PackedTables
     from aelfast.ops.approximate_embedding import approximate_embedding
     from aelfast.ops.linear_cross_entropy import linear_cross_entropy
+    from aelfast.ops.linear_log_probs import linear_log_probs
     from aelfast.ops.linear_sample import linear_sample
     from aelfast.ops.linear_topk import linear_topk
 
@@ -16,6 +17,7 @@ __all__ = [
     "PackedTables",
     "approximate_embedding",
     "linear_cross_entropy",
+    "linear_log_probs",
     "linear_sample",
     "linear_topk",
     "load",

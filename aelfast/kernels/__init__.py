@@ -14,7 +14,7 @@ from torch import Tensor
 
 from aelfast.kernels import chunked, packing, parts
 from aelfast.kernels.gpu import health, limits
-from aelfast.kernels.interface import PackedSweeps, Recurrences, Sweeps
+from aelfast.kernels.interface import PLAIN, Options, PackedSweeps, Recurrences, Sweeps
 
 # After torch's import, so that the C++ module shares torch's OpenMP threads.
 NATIVE_FAULT, CUDA_FAULT = map(parts.extension_fault, ("aelfast._cpu", "aelfast._cuda"))
@@ -93,7 +93,11 @@ def cudnn_is_faster(data: Tensor, hidden: int) -> bool:
     )
 
 
-def takes_rollout(device: torch.device, dtype: torch.dtype, hidden: int, embedding_width: int) -> bool:
+def takes_rollout(
+    device: torch.device, dtype: torch.dtype, hidden: int, embedding_width: int, options: Options = PLAIN
+) -> bool:
+    if not options.only_scales:
+        return False
     if _native(device, dtype):
         return True
     return (

@@ -7,9 +7,11 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from aelfast.kernels.interface import Gradients, Soft, Tables, wide
+from aelfast.kernels import reference
+from aelfast.kernels.interface import Gradients, LogProbs, Options, Soft, Tables, wide
 
 BLOCK_LOGITS = 1 << 23
+_NO_MASS = -1000.0  # Its exp is 0, and unlike -inf it gives 0 when multiplied by that.
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -43,9 +45,12 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
 
 
 def _blocks(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, scale: float
-) -> Iterator[tuple[slice, Tensor]]:
-    """Rows and their wide logits. Wide tables get more rows, lest reading them outweigh the matmul."""
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, options: Options
+) -> Iterator[tuple[slice, Tensor, Tensor | float]]:
+    """Rows, their wide logits, and the logits' `reference.slope`.
+
+    Wide tables get more rows, lest reading them outweigh the matmul.
+    """
     weight = _factor(weight, hidden.dtype)
     size = max(BLOCK_LOGITS // len(weight), hidden.shape[1] // 4, 1)
     for start in range(0, len(hidden), size):
@@ -53,7 +58,7 @@ def _blocks(
         scores = _product(hidden[rows], weight.T)
         if bias is not None:
             scores += bias
-        yield rows, scores if scale == 1.0 else scores.mul_(scale)
+        yield rows, reference.transform(scores, options.of_rows(rows)), reference.slope(scores, options)
 
 
 def _exponentiate(scores: Tensor) -> tuple[Tensor, Tensor]:
@@ -84,11 +89,16 @@ class _LinearGradients:
             d_bias += d_logits.sum(0)
 
 
+def _rounded(gradients: Gradients, inputs: Gradients) -> Gradients:
+    pairs = zip(gradients, inputs, strict=True)
+    return tuple(None if total is None or like is None else total.to(like.dtype) for total, like in pairs)
+
+
 @_without_autocast
 def soft_embed(hidden: Tensor, tables: Tables) -> Soft:
     embedding = _factor(tables.embedding, hidden.dtype)
     parts = []
-    for _, mass in _blocks(hidden, tables.weight, tables.bias, tables.scale):
+    for _, mass, _ in _blocks(hidden, tables.weight, tables.bias, tables.options):
         peak, top = _exponentiate(mass)
         rest = mass.scatter_(1, top, 0.0).sum(1, keepdim=True) + peak * 0  # A row of NaN or -inf gives NaN.
         others, best = _product(mass, embedding), embedding[top[:, 0]]
@@ -104,7 +114,7 @@ def soft_embed_backward(
     embedding = _factor(tables.embedding, hidden.dtype)
     linear = _LinearGradients(hidden, tables.weight, (needs[0], needs[1], needs[3]))
     d_embedding = soft.expected.new_zeros(embedding.shape) if needs[2] else None
-    for rows, scores in _blocks(hidden, tables.weight, tables.bias, tables.scale):
+    for rows, scores, slope in _blocks(hidden, tables.weight, tables.bias, tables.options):
         probabilities = scores.sub_(soft.lse[rows, None]).exp_()
         if d_embedding is not None:
             d_embedding += _product(probabilities.T, _factor(grad[rows], grad.dtype))
@@ -113,10 +123,9 @@ def soft_embed_backward(
                 (grad[rows] * soft.expected[rows]).sum(1, keepdim=True)
             )
             gains.scatter_(1, soft.top[rows, None], -(grad[rows] * soft.offset[rows]).sum(1, keepdim=True))
-            linear.add(rows, gains.mul_(probabilities).mul_(tables.scale))
+            linear.add(rows, gains.mul_(probabilities).mul_(slope))
     d_hidden, d_weight, d_bias = linear.sums
-    pairs = zip((d_hidden, d_weight, d_embedding, d_bias), (hidden, *tables[:3]), strict=True)
-    return tuple(None if total is None or like is None else total.to(like.dtype) for total, like in pairs)
+    return _rounded((d_hidden, d_weight, d_embedding, d_bias), (hidden, *tables[:3]))
 
 
 @_without_autocast
@@ -124,6 +133,7 @@ def cross_entropy(
     hidden: Tensor,
     weight: Tensor,
     bias: Tensor | None,
+    options: Options,
     target: Tensor,
     row_weight: Tensor,
     smoothing: float,
@@ -132,7 +142,7 @@ def cross_entropy(
 ) -> tuple[Tensor, Tensor, Gradients]:
     linear = _LinearGradients(hidden, weight, needs)
     losses, lse = row_weight.new_empty(len(hidden)), row_weight.new_empty(len(hidden))
-    for rows, mass in _blocks(hidden, weight, bias, 1.0):
+    for rows, mass, slope in _blocks(hidden, weight, bias, options):
         wanted, ignored = target[rows, None].clamp(min=0), target[rows, None] < 0
         score = mass.gather(1, wanted)
         peak, top = _exponentiate(mass)
@@ -145,7 +155,7 @@ def cross_entropy(
             mass.scatter_(1, top, 1.0).mul_((-log_total).exp()).scatter_(
                 1, wanted, (-loss).expm1() + smoothing
             )
-            mass.sub_(smoothing / len(weight)).mul_(row_weight[rows, None])
+            mass.sub_(smoothing / len(weight)).mul_(row_weight[rows, None] * slope)
             linear.add(rows, mass.masked_fill_(ignored, 0.0))
     d_hidden, d_weight, d_bias = linear.sums
     return (
@@ -156,20 +166,64 @@ def cross_entropy(
 
 
 @_without_autocast
-def topk(hidden: Tensor, weight: Tensor, bias: Tensor | None, k: int) -> tuple[Tensor, Tensor]:
-    parts = [scores.log_softmax(1).topk(k) for _, scores in _blocks(hidden, weight, bias, 1.0)]
+def mean_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, options: Options) -> Tensor:
+    """(N,) wide, for label smoothing."""
+    if options.softcap:
+        return torch.cat([scores.mean(1) for _, scores, _ in _blocks(hidden, weight, bias, options)])
+    means = (hidden * weight.mean(0, dtype=wide(hidden.dtype))).sum(1)
+    return reference.transform(means if bias is None else means + bias.mean(dtype=means.dtype), options)
+
+
+@_without_autocast
+def log_probs(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, options: Options, target: Tensor
+) -> LogProbs:
+    parts = []
+    for rows, gaps, _ in _blocks(hidden, weight, bias, options):
+        peak, top = gaps.max(1, keepdim=True)
+        wanted, mass = gaps.sub_(peak).gather(1, target[rows, None]), gaps.exp()
+        log_total = mass.scatter_(1, top, 0.0).sum(1, keepdim=True).log1p() + peak * 0
+        moment = mass.mul_(gaps.clamp_(min=_NO_MASS)).sum(1, keepdim=True)
+        entropy = log_total - moment * (-log_total).exp()
+        parts.append((wanted - log_total, entropy, peak + log_total, top, -log_total))
+    return LogProbs(*(torch.cat([block[:, 0] for block in part]) for part in zip(*parts, strict=True)))
+
+
+@_without_autocast
+def log_probs_backward(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    options: Options,
+    target: Tensor,
+    found: LogProbs,
+    upstream: Sequence[Tensor],
+    needs: Sequence[bool],
+) -> Gradients:
+    linear = _LinearGradients(hidden, weight, needs)
+    for rows, scores, slope in _blocks(hidden, weight, bias, options):
+        wanted, of_target, entropy, lse, top, of_top, a, b, c = (
+            each[rows, None] for each in (target, *found, *upstream)
+        )
+        every = scores.sub_(lse).scatter_(1, top, of_top).clamp_(min=_NO_MASS)
+        at_target = of_target.exp() * (c - b * (of_target.clamp(min=_NO_MASS) + entropy))
+        d_logits = every.exp().mul_(every.add_(entropy).mul_(-b).add_(c - a))
+        linear.add(rows, d_logits.scatter_(1, wanted, at_target - a * of_target.expm1()).mul_(slope))
+    return _rounded(linear.sums, (hidden, weight, bias))
+
+
+@_without_autocast
+def topk(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, options: Options, k: int
+) -> tuple[Tensor, Tensor]:
+    parts = [scores.log_softmax(1).topk(k) for _, scores, _ in _blocks(hidden, weight, bias, options)]
     return torch.cat([part.values for part in parts]), torch.cat([part.indices for part in parts])
 
 
 @_without_autocast
 def sample(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, scale: float, uniform: Tensor
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, options: Options, uniform: Tensor
 ) -> tuple[Tensor, Tensor]:
-    chosen, ids = [], []
-    for rows, scores in _blocks(hidden, weight, bias, scale):
-        log_probs = scores.log_softmax(1)
-        cumulative = log_probs.exp().cumsum(1, dtype=uniform.dtype)
-        word = torch.searchsorted(cumulative, uniform[rows, None] * cumulative[:, -1:], right=True)
-        ids.append(word.clamp_(max=len(weight) - 1)[:, 0])
-        chosen.append(log_probs.gather(1, word)[:, 0])
-    return torch.cat(chosen), torch.cat(ids)
+    blocks = _blocks(hidden, weight, bias, options)
+    parts = [reference.draw(scores, uniform[rows]) for rows, scores, _ in blocks]
+    return torch.cat([part[0] for part in parts]), torch.cat([part[1] for part in parts])

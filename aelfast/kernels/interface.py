@@ -24,13 +24,37 @@ def wide(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
-class Tables(NamedTuple):
-    """The softmax is over (hidden @ weight.T + bias) * scale."""
+class Options(NamedTuple):
+    """What turns hidden @ weight.T + bias into the logits of a softmax: see `reference.transform`.
 
+    Every sweep takes the first two. `soft_embed` and rollouts also take `seeds`; `topk`, `sample` and
+    `cross_entropy` take `banned`; the last two take `top_p`.
+    """
+
+    scale: float = 1.0  # 1 / temperature
+    softcap: float = 0.0  # 0 for none
+    seeds: Tensor | None = None  # (N,) int64, or (T, B) in a rollout: of each row's Gumbel noise
+    banned: Tensor | None = None  # (N, K) int64: each row's forbidden words, and -1 in a spare place
+    top_p: float = 1.0
+
+    @property
+    def only_scales(self) -> bool:
+        return not self.softcap and self.seeds is None and self.banned is None and self.top_p == 1
+
+    def of_rows(self, rows: int | slice | Tensor) -> "Options":
+        """For some of the rows, or for one step of a rollout."""
+        seeds, banned = (None if each is None else each[rows] for each in (self.seeds, self.banned))
+        return Options(self.scale, self.softcap, seeds, banned, self.top_p)
+
+
+PLAIN = Options()
+
+
+class Tables(NamedTuple):
     weight: Tensor  # (V, H)
     embedding: Tensor  # (V, D)
     bias: Tensor | None  # (V,)
-    scale: float
+    options: Options = PLAIN
 
 
 class Soft(NamedTuple):
@@ -43,7 +67,26 @@ class Soft(NamedTuple):
     expected: Tensor  # (N, D) wide
     offset: Tensor  # (N, D) wide: expected - E[top]
     top: Tensor  # (N,) int64: the likeliest word
-    lse: Tensor  # (N,) wide: log-sum-exp of the scaled logits
+    lse: Tensor  # (N,) wide: log-sum-exp of the logits
+
+
+class LogProbs(NamedTuple):
+    """Three results for each row, and what their backward pass needs. All are (N,), and wide but for `top`.
+
+    At the top word of a sharp softmax, logit - lse has lost its digits, so `of_top` stands in for it.
+    """
+
+    of_target: Tensor  # log p[target]
+    entropy: Tensor
+    lse: Tensor
+    top: Tensor  # int64: the likeliest word
+    of_top: Tensor  # log p[top]
+
+    @classmethod
+    def empty(cls, hidden: Tensor) -> "LogProbs":
+        floats = wide(hidden.dtype)
+        dtypes = floats, floats, floats, torch.int64, floats
+        return cls(*[hidden.new_empty(hidden.shape[0], dtype=dtype) for dtype in dtypes])
 
 
 class Sweeps(Protocol):
@@ -64,6 +107,7 @@ class Sweeps(Protocol):
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor | None,
+        options: Options,
         target: Tensor,
         row_weight: Tensor,
         smoothing: float,
@@ -75,13 +119,38 @@ class Sweeps(Protocol):
         The logits' gradient is row_weight * (p - (1 - smoothing) * one_hot(target) - smoothing / V), with
         `row_weight` (N,) wide, of any magnitude. `target` is (N,) int64, and -1 in a row to ignore, which
         gives zeros throughout. Up to FEW_ROWS rows may ask for a `narrow` gradient, in the weight's dtype.
+        There is no `smoothing` together with a softcap.
         """
 
-    def topk(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, k: int) -> tuple[Tensor, Tensor]:
+    def log_probs(
+        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, options: Options, target: Tensor
+    ) -> LogProbs:
+        """`target` is (N,) int64, with a word in every row. A logit of -inf adds nothing to the entropy."""
+
+    def log_probs_backward(
+        self,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        options: Options,
+        target: Tensor,
+        found: LogProbs,
+        upstream: Sequence[Tensor],
+        needs: Sequence[bool],
+    ) -> Gradients:
+        """Gradients of (hidden, weight, bias), each in its input's dtype, or None if not needed.
+
+        `upstream` is a, b and c, each (N,) wide: the gradients of the first three fields of `found`. The
+        logits' gradient is a * (one_hot(target) - p) - b * p * (log p + entropy) + c * p.
+        """
+
+    def topk(
+        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, options: Options, k: int
+    ) -> tuple[Tensor, Tensor]:
         """Log-probabilities (N, k) wide and distinct ids (N, k) int64, best first, for 1 <= k <= V."""
 
     def sample(
-        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, scale: float, uniform: Tensor
+        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, options: Options, uniform: Tensor
     ) -> tuple[Tensor, Tensor]:
         """The word at which each row's cumulative probability passes `uniform` (N,) float64.
 
@@ -115,7 +184,10 @@ class Pack(NamedTuple):
 
 
 class PackedSweeps(Protocol):
-    """`Sweeps` on tables in the compute dtype, within a pack's tolerances. Each adds to its `counts`."""
+    """`Sweeps` on tables in the compute dtype, within a pack's tolerances. Each adds to its `counts`.
+
+    Of the `Options`, they take only the scale.
+    """
 
     def pack(self, weight: Tensor, has_head: bool, tolerances: tuple[float, ...]) -> Pack:
         """For a `weight` that `packing.suits`. With `has_head`, its words are in `packing.order`."""

@@ -8,14 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from aelfast.kernels import reference
-from aelfast.kernels.interface import Cell, Tables, wide
+from aelfast.kernels.interface import Cell, Options, Tables, wide
 from aelfast.nn import layers
-from aelfast.nn.embedding import check_tables, expected_embedding, training_noise
+from aelfast.nn.embedding import SETTINGS, check_tables, expected_embedding, module_options, training_noise
 from aelfast.nn.functional import cell_parameters
 from aelfast.nn.packed_tables import PackedTables
 from aelfast.ops import _checks
 from aelfast.ops.approximate_embedding import checked_tables, soft_embed
 from aelfast.ops.rollout import plain_rollout, rollout
+
+_SETTINGS = *SETTINGS, "end_id"
 
 
 class Rollout(NamedTuple):
@@ -27,17 +29,13 @@ class Rollout(NamedTuple):
 class _Decoder(nn.Module, ABC):
     """A rollout, wherever its tables are kept."""
 
-    def __init__(
-        self,
-        cell: nn.GRUCell,
-        noise_std: float,
-        temperature: float,
-        straight_through: bool,
-        end_id: int | None,
-    ) -> None:
-        super().__init__()
-        self.cell, self.noise_std, self.temperature = cell, noise_std, temperature
-        self.straight_through, self.end_id = straight_through, end_id
+    cell: nn.GRUCell
+    noise_std: float
+    temperature: float
+    softcap: float | None
+    gumbel: bool
+    straight_through: bool
+    end_id: int | None
 
     @abstractmethod
     def _tables(self, device: torch.device) -> tuple[Tensor | nn.Linear, Tensor, Tensor | None]:
@@ -81,18 +79,20 @@ class _Decoder(nn.Module, ABC):
         if noise is None:
             noise = state.new_zeros(shape)
         end = -1 if self.end_id is None else self._place(self.end_id)
+        options = module_options(self, shape[:2], state.device)
         output: Tables | nn.Linear = (
-            checked_tables(state, weight, embedding, bias, self.temperature, "state")[1]
+            Tables(*checked_tables(state, weight, embedding, bias, "state")[1:], options)
             if isinstance(weight, Tensor)
             else weight
         )
         if isinstance(output, Tables) and layers.fusable(self.cell, nn.GRUCell):
             cell, hard = Cell(*cell_parameters(self.cell, width, state)), self.straight_through
+            pack = self._pack(state) if options.only_scales else []
             outputs, places, lengths = rollout(
-                first_input, state, cell, output, noise, lengths, hard, end, self._pack(state)
+                first_input, state, cell, output, noise, lengths, hard, end, pack
             )
         else:
-            embed = partial(self._embed, output, embedding, state.dtype)
+            embed = partial(self._embed, output, embedding, options, state.dtype)
             outputs, places, lengths = plain_rollout(
                 first_input, state, self.cell, embed, noise, lengths, end
             )
@@ -104,27 +104,35 @@ class _Decoder(nn.Module, ABC):
         return Rollout(outputs, words, lengths.clone())
 
     def _embed(
-        self, output: Tables | nn.Linear, embedding: Tensor, dtype: torch.dtype, hidden: Tensor, _: int
+        self,
+        output: Tables | nn.Linear,
+        embedding: Tensor,
+        options: Options,
+        dtype: torch.dtype,
+        hidden: Tensor,
+        step: int,
     ) -> tuple[Tensor, Tensor]:
         """A step's embeddings and top words, for a rollout that calls its layers."""
+        options = options.of_rows(step)
         if isinstance(output, Tables):
-            soft, _expected, _offset, top, _lse = soft_embed(hidden.to(dtype), *output, wide(dtype))
+            soft, _expected, _offset, top, _lse = soft_embed(
+                hidden.to(dtype), *output[:3], options, wide(dtype)
+            )
         else:
-            logits = layers.logits(output, hidden)
-            soft, top = expected_embedding(logits, embedding, self.temperature), logits.argmax(1)
+            soft, top = expected_embedding(layers.logits(output, hidden), embedding, options)
         fed = reference.straight_through(soft, embedding, top) if self.straight_through else soft
         return fed.to(dtype), top
 
     def extra_repr(self) -> str:
-        names = "noise_std", "temperature", "straight_through", "end_id"
-        return ", ".join(f"{name}={getattr(self, name)}" for name in names)
+        return ", ".join(f"{name}={getattr(self, name)}" for name in _SETTINGS)
 
 
 class AELDecoder(_Decoder):
     """Each step is `state = cell(input, state)`, then `input = AEL(state + noise)`, which is also its output.
 
     With `straight_through`, the forward pass takes the likeliest word's embedding and the backward pass the
-    soft one's gradient. A row stops after the step whose likeliest word is `end_id`.
+    soft one's gradient. A row stops after the step whose likeliest word is `end_id`. With `gumbel`, that word
+    is the likeliest after the noise, which is a draw from the softmax at a temperature of 1.
     """
 
     def __init__(
@@ -135,6 +143,8 @@ class AELDecoder(_Decoder):
         noise_std: float = 0.0,
         *,
         temperature: float = 1.0,
+        softcap: float | None = None,
+        gumbel: bool = False,
         straight_through: bool = False,
         end_id: int | None = None,
     ) -> None:
@@ -148,8 +158,10 @@ class AELDecoder(_Decoder):
             )
         if end_id is not None and not 0 <= end_id < words:
             raise _checks.ArgumentError(f"end_id={end_id} is not one of the {words} words")
-        super().__init__(cell, noise_std, temperature, straight_through, end_id)
-        self.projection, self.embedding = projection, embedding
+        super().__init__()
+        self.cell, self.projection, self.embedding = cell, projection, embedding
+        self.noise_std, self.temperature, self.softcap = noise_std, temperature, softcap
+        self.gumbel, self.straight_through, self.end_id = gumbel, straight_through, end_id
 
     def packed(self, *, tolerance: float | None = None) -> "PackedDecoder":
         """A faster decoder with the same cell and settings, on `PackedTables` with this `tolerance`.
@@ -178,9 +190,9 @@ class PackedDecoder(_Decoder):
     """
 
     def __init__(self, source: AELDecoder, tables: PackedTables) -> None:
-        super().__init__(
-            source.cell, source.noise_std, source.temperature, source.straight_through, source.end_id
-        )
+        super().__init__()
+        for name in ("cell", *_SETTINGS):
+            setattr(self, name, getattr(source, name))
         self.training, self.tables = source.training, tables
         # A list, so that torch.compile can look an id up.
         self.places = None if tables.places is None else tables.places.tolist()

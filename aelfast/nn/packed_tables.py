@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from aelfast import kernels
 from aelfast.kernels import packing
-from aelfast.kernels.interface import COUNTED, Pack
+from aelfast.kernels.interface import COUNTED, Options, Pack
 from aelfast.nn.projection import FrozenProjection
 from aelfast.ops import _checks
 from aelfast.ops.approximate_embedding import soft_embed
@@ -97,9 +97,13 @@ class PackedTables(FrozenProjection, nn.Module):
     def approximate_embedding(self, hidden: Tensor, *, temperature: float = 1.0) -> Tensor:
         """As `aelfast.approximate_embedding`: (..., D), in the tables' dtype."""
         rows = self._rows(hidden)
-        arguments = rows, self.weight, self.embedding, self.bias, _checks.inverse(temperature)
+        arguments, scale = (rows, self.weight, self.embedding, self.bias), _checks.inverse(temperature)
         pack = self.pack_for(rows)
-        found = packed_soft_embed(*arguments, pack) if pack else soft_embed(*arguments, rows.dtype)
+        found = (
+            packed_soft_embed(*arguments, scale, pack)
+            if pack
+            else soft_embed(*arguments, Options(scale), rows.dtype)
+        )
         return _checks.as_given(found[0], hidden)
 
     def pack_for(self, rows: Tensor) -> list[Tensor]:

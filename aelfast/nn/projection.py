@@ -1,15 +1,17 @@
 """An output layer that no longer changes, for decoding and for the stages that train only the recurrence."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from aelfast.kernels import packing
-from aelfast.kernels.interface import wide
+from aelfast.kernels.interface import PLAIN, Options, wide
 from aelfast.ops import _checks, packed
+from aelfast.ops._options import checked_bans, options_of
 from aelfast.ops.linear_cross_entropy import checked_target, cross_entropy
-from aelfast.ops.linear_sample import random_numbers, sample
+from aelfast.ops.linear_sample import draw, random_numbers, sample
 from aelfast.ops.linear_topk import topk
 
 
@@ -29,34 +31,40 @@ class FrozenProjection:
         """The `Pack` that serves hidden `rows` (N, H), or nothing."""
         return []
 
-    def topk(self, hidden: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        """As `linear_topk`: log-probabilities and ids, both (..., k)."""
-        rows, weight = self._rows(hidden), self.weight
-        _checks.expect_k(k, weight)
-        if 0 < k <= packing.MOST_K and (pack := self.pack_for(rows)):
-            return self._chosen(hidden, *packed.packed_topk(rows, weight, self.bias, k, pack))
-        return self._chosen(hidden, *topk(rows, weight, self.bias, k))
+    def topk(
+        self,
+        hidden: Tensor,
+        k: int,
+        *,
+        temperature: float = 1.0,
+        softcap: float | None = None,
+        banned: Tensor | Sequence[int] | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """As `linear_topk`: log-probabilities and ids, both (..., k). `banned` may also be one list."""
+        rows = self._rows(hidden)
+        _checks.expect_k(k, self.weight)
+        bias, bans = self._bans(hidden, banned, softcap)
+        return self._chosen(hidden, *self._topk(rows, bias, options_of(temperature, softcap, banned=bans), k))
 
     def sample(
         self,
         hidden: Tensor,
         *,
         temperature: float = 1.0,
+        softcap: float | None = None,
+        banned: Tensor | Sequence[int] | None = None,
+        top_k: int = 0,
+        top_p: float = 1.0,
         generator: torch.Generator | None = None,
         uniform: Tensor | None = None,
-        banned: Sequence[int] = (),
     ) -> tuple[Tensor, Tensor]:
-        """As `linear_sample`, among the words not `banned`: log-probabilities and ids, both (...)."""
-        rows, scale = self._rows(hidden), _checks.inverse(temperature)
-        arguments = (
-            rows,
-            self.weight,
-            self._without(banned),
-            scale,
-            random_numbers(hidden, generator, uniform),
-        )
-        pack = self.pack_for(rows)
-        return self._chosen(hidden, *(packed.packed_sample(*arguments, pack) if pack else sample(*arguments)))
+        """As `linear_sample`: log-probabilities and ids, both (...). `banned` may also be one list."""
+        rows = self._rows(hidden)
+        bias, bans = self._bans(hidden, banned, softcap)
+        options = options_of(temperature, softcap, banned=bans, top_p=top_p)
+        sweeps = partial(self._sample, rows, bias), partial(self._topk, rows, bias)
+        uniform = random_numbers(hidden, generator, uniform)
+        return self._chosen(hidden, *draw(*sweeps, options, top_k, self.weight.shape[0], uniform))
 
     def cross_entropy(
         self, hidden: Tensor, target: Tensor, *, reduction: str = "mean", ignore_index: int = -100
@@ -66,7 +74,7 @@ class FrozenProjection:
         _checks.loss_arguments(target, reduction, "hidden", hidden)
         ids = checked_target(target.reshape(-1).long(), weight.shape[0], ignore_index)
         counted, summed = (ids >= 0).to(wide(rows.dtype)), reduction != "none"
-        ids = ids if self.places is None else self.places[ids].where(ids >= 0, -1)
+        ids = self._places(ids)
         recorded = torch.is_grad_enabled() and rows.requires_grad
         if recorded and (pack := self.pack_for(rows)):
             rows = rows.where(ids[:, None] >= 0, 0)
@@ -74,7 +82,7 @@ class FrozenProjection:
             loss = loss.sum() if summed else loss
         else:
             needs = [recorded and summed, False, False]
-            loss = cross_entropy(rows, weight, self.bias, ids, counted, 0.0, summed, needs, False)[0]
+            loss = cross_entropy(rows, weight, self.bias, PLAIN, ids, counted, 0.0, summed, needs, False)[0]
         if reduction != "mean":
             return loss if summed else loss.reshape(target.shape)
         total = counted.sum()  # With nothing to average, torch's loss is NaN and its gradients are zero.
@@ -90,12 +98,41 @@ class FrozenProjection:
         ids = places if self.order is None else self.order[places]
         return _checks.as_given(log_probs, hidden), _checks.as_given(ids, hidden)
 
-    def _without(self, banned: Sequence[int]) -> Tensor | None:
-        if not len(banned):
-            return self.bias
+    def _topk(self, rows: Tensor, bias: Tensor | None, options: Options, k: int) -> tuple[Tensor, Tensor]:
+        packable = 0 < k <= packing.MOST_K and options.only_scales and options.scale == 1
+        if packable and (pack := self.pack_for(rows)):
+            return packed.packed_topk(rows, self.weight, bias, k, pack)
+        return topk(rows, self.weight, bias, options, k)
+
+    def _sample(
+        self, rows: Tensor, bias: Tensor | None, options: Options, uniform: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        if options.only_scales and (pack := self.pack_for(rows)):
+            return packed.packed_sample(rows, self.weight, bias, options.scale, uniform, pack)
+        return sample(rows, self.weight, bias, options, uniform)
+
+    def _bans(
+        self, hidden: Tensor, banned: Tensor | Sequence[int] | None, softcap: float | None
+    ) -> tuple[Tensor | None, Tensor | None]:
+        """The bias, and `Options.banned`. Bans that all rows share go into the bias, which a pack honours."""
         weight = self.weight
-        if not 0 <= min(banned) <= max(banned) < len(weight):
-            raise _checks.ArgumentError(f"banned has an id that is not one of the {len(weight)} words")
-        ids = torch.as_tensor(banned, device=weight.device)
-        bias = weight.new_zeros(len(weight)) if self.bias is None else self.bias
-        return bias.index_fill(0, ids if self.places is None else self.places[ids], -torch.inf)
+        if banned is None or not len(banned):
+            return self.bias, None
+        if not (isinstance(banned, Tensor) and banned.dim() == hidden.dim()):
+            banned = torch.as_tensor(banned, device="cpu")
+            if banned.dim() != 1 or not 0 <= banned.min() <= banned.max() < len(weight):
+                raise _checks.ArgumentError(
+                    f"banned has an id that is not one of the {len(weight)} words, or is neither one list "
+                    "nor a tensor with a row for each of hidden's"
+                )
+            banned = banned.to(weight.device)
+            if softcap is None:  # A cap would make -inf finite.
+                bias = weight.new_zeros(len(weight)) if self.bias is None else self.bias
+                return bias.index_fill(0, self._places(banned), -torch.inf), None
+            banned = banned.expand(*hidden.shape[:-1], -1)
+        ids = checked_bans(banned, hidden, len(weight))
+        return self.bias, None if ids is None else self._places(ids)
+
+    def _places(self, ids: Tensor) -> Tensor:
+        """The tables' rows for word `ids`, in which -1 stays."""
+        return ids if self.places is None else self.places[ids].where(ids >= 0, -1)

@@ -107,11 +107,15 @@ def expect_k(k: int, weight: Tensor) -> None:
         raise ArgumentError(f"k={k} is out of range: weight has {weight.shape[0]} words")
 
 
+def word_ids(name: str, ids: Tensor) -> None:
+    if ids.dtype not in (torch.int64, torch.int32, torch.int16, torch.uint8):
+        raise ArgumentError(f"{name} must hold integer word ids, not {ids.dtype}")
+
+
 def loss_arguments(target: Tensor, reduction: str, lead_name: str, lead: Tensor) -> None:
     """Check word ids `target` (...) against `lead` (..., H), and the `reduction`."""
     expect("target", target, tuple(lead.shape[:-1]), lead_name, lead)
-    if target.dtype not in (torch.int64, torch.int32, torch.int16, torch.uint8):
-        raise ArgumentError(f"target must hold integer word ids, not {target.dtype}")
+    word_ids("target", target)
     if reduction not in ("mean", "sum", "none"):
         raise ArgumentError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
 

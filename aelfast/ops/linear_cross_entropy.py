@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from aelfast import kernels
-from aelfast.kernels import reference
-from aelfast.kernels.interface import FEW_ROWS, Gradients, wide
+from aelfast.kernels import chunked, reference
+from aelfast.kernels.interface import FEW_ROWS, Gradients, Options, wide
 from aelfast.ops import _checks
+from aelfast.ops._options import options_of
 from aelfast.ops._registry import Op, asked, is_plain, through_formula
+from aelfast.ops._word_ids import checked_ids
 
 
 def linear_cross_entropy(
@@ -24,15 +26,19 @@ def linear_cross_entropy(
     reduction: str = "mean",
     ignore_index: int | None = -100,
     label_smoothing: float = 0.0,
+    temperature: float = 1.0,
+    softcap: float | None = None,
 ) -> Tensor:
     """cross_entropy(input @ linear_weight.T + linear_bias, target), in float32 unless the inputs are float64.
 
     Takes input (..., H), linear_weight (V, H), word ids `target` (...), linear_bias (V,) and the words'
-    weights `weight` (V,).
+    weights `weight` (V,). The logits become softcap * tanh(logits / softcap), and then are divided by
+    `temperature`.
     """
     names = "input", "linear_weight", "linear_bias"
     hidden, table, bias = _checks.projection(input, linear_weight, linear_bias, names)
     _checks.loss_arguments(target, reduction, "input", input)
+    options = options_of(temperature, softcap)
     if not 0 <= label_smoothing <= 1:
         raise _checks.ArgumentError(f"label_smoothing must lie between 0 and 1, not {label_smoothing}")
 
@@ -55,7 +61,9 @@ def linear_cross_entropy(
     summed = reduction != "none"
     early = summed and torch.is_grad_enabled() and not _narrow(hidden, table)
     needs = [early and tensor is not None and tensor.requires_grad for tensor in (hidden, table, bias)]
-    loss = cross_entropy(hidden, table, bias, ids, row_weight, label_smoothing, summed, needs, False)[0]
+    loss = cross_entropy(
+        hidden, table, bias, options, ids, row_weight, label_smoothing, summed, needs, False
+    )[0]
     if reduction == "none":
         return loss.reshape(target.shape)
     # With nothing to average, torch's loss is NaN and its gradients are zero.
@@ -68,23 +76,15 @@ def _narrow(hidden: Tensor, weight: Tensor) -> bool:
     return narrow and is_plain(hidden) and hidden.shape[0] <= FEW_ROWS  # A traced program takes any rows.
 
 
-def _checked_target(target: Tensor, words: int, ignore_index: int) -> Tensor:
-    ignored = target == ignore_index
-    counted = target.masked_fill(ignored, 0)
-    inside = counted.clamp(0, words - 1)
-    if target.device.type != "cpu":
-        torch._assert_async((inside == counted).all(), "a target lies outside the vocabulary")
-    elif not inside.equal(counted):
-        raise IndexError(
-            f"target {target[inside != counted][0]} is out of bounds for a vocabulary of {words} words"
-        )
-    return inside.masked_fill_(ignored, -1).contiguous()
+def checked_target(target: Tensor, words: int, ignore_index: int) -> Tensor:
+    return checked_ids(target, words, ignore_index, "target")
 
 
 def _cross_entropy(
     hidden: Tensor,
     weight: Tensor,
     bias: Tensor | None,
+    options: Options,
     target: Tensor,
     row_weight: Tensor,
     smoothing: float,
@@ -94,16 +94,16 @@ def _cross_entropy(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The weighted losses or their sum, and the sum's gradients for (hidden, weight, bias): see `Sweeps`."""
     if len(hidden) == 0:
-        empty = _empty_results(hidden, weight, bias, target, row_weight, smoothing, summed, needs, narrow)
+        empty = _empty_results(
+            hidden, weight, bias, options, target, row_weight, smoothing, summed, needs, narrow
+        )
         return tuple(part.zero_() for part in empty)  # type: ignore[return-value]
-    back_end = kernels.sweeps(hidden)
+    back_end = chunked if smoothing and options.softcap else kernels.sweeps(hidden)
     losses, lse, gradients = back_end.cross_entropy(
-        hidden, weight, bias, target, row_weight, smoothing, needs, narrow
+        hidden, weight, bias, options, target, row_weight, smoothing, needs, narrow
     )
     if smoothing:
-        mean_logit = (hidden * weight.mean(0, dtype=lse.dtype)).sum(1)
-        if bias is not None:
-            mean_logit += bias.mean(dtype=lse.dtype)
+        mean_logit = chunked.mean_logits(hidden, weight, bias, options)
         losses = torch.where(target >= 0, (1 - smoothing) * losses + smoothing * (lse - mean_logit), 0.0)
     losses = losses * row_weight
     d_hidden, d_weight, d_bias = (losses.new_empty(0) if each is None else each for each in gradients)
@@ -111,7 +111,7 @@ def _cross_entropy(
 
 
 def _empty_results(*args: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    *inputs, _, row_weight, _, summed, needs, narrow = args
+    *inputs, _, _, row_weight, _, summed, needs, narrow = args
     d_hidden, d_weight, d_bias = (
         row_weight.new_empty(like.shape if need else 0) for like, need in zip(inputs, needs, strict=True)
     )
@@ -131,10 +131,10 @@ def _scaled_in_place(gradient: Tensor, factor: Tensor, dtype: torch.dtype) -> Te
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.save_for_backward(*inputs[:5], *output[1:])
+    ctx.save_for_backward(*inputs[:3], *inputs[4:6], *output[1:])
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
-    ctx.smoothing, _, ctx.ready = inputs[5:8]
+    ctx.options, (ctx.smoothing, _, ctx.ready) = inputs[3], inputs[6:9]
     ctx.used_up = False
 
 
@@ -144,12 +144,16 @@ def _backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, .
     if grad is None:
         gradients: Gradients = (None,) * 3
     elif torch.is_grad_enabled():
-        formula = partial(reference.cross_entropy, target=target, smoothing=ctx.smoothing)
+        formula = partial(
+            reference.cross_entropy, target=target, smoothing=ctx.smoothing, options=ctx.options
+        )
         gradients = through_formula(formula, inputs, needs, row_weight * grad)
     elif all(made or not need for made, need in zip(ctx.ready, needs, strict=True)):
         ready = d_hidden, d_weight, d_bias
         if ctx.used_up:  # By an earlier pass through a retained graph.
-            ready = cross_entropy(*inputs, target, row_weight, ctx.smoothing, True, needs, False)[1:]
+            ready = cross_entropy(
+                *inputs, ctx.options, target, row_weight, ctx.smoothing, True, needs, False
+            )[1:]
         scale: Callable[..., Tensor] = scaled
         if is_plain(grad, d_weight):
             scale, ctx.used_up = _scaled_in_place, True
@@ -157,13 +161,12 @@ def _backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, .
         gradients = tuple(scale(part, grad, like.dtype) if need else None for part, like, need in parts)
     else:
         found = cross_entropy(
-            *inputs, target, row_weight * grad, ctx.smoothing, True, needs, _narrow(*inputs[:2])
+            *inputs, ctx.options, target, row_weight * grad, ctx.smoothing, True, needs, _narrow(*inputs[:2])
         )
         gradients = asked(found[1:], needs)
-    return *gradients, *(None,) * 6
+    return *gradients, *(None,) * 7
 
 
-checked_target = Op(_checked_target, lambda target, *_: target.new_empty(target.shape))
 scaled = Op(_scaled, lambda gradient, _, dtype: gradient.new_empty(gradient.shape, dtype=dtype))
 cross_entropy = Op(_cross_entropy, _empty_results)
 cross_entropy.differentiate(_save, _backward)

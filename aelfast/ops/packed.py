@@ -10,7 +10,7 @@ from torch import Tensor
 
 from aelfast import kernels
 from aelfast.kernels import reference
-from aelfast.kernels.interface import Pack, Soft, Tables
+from aelfast.kernels.interface import Options, Pack, Soft, Tables
 from aelfast.ops import _chosen_words
 from aelfast.ops._registry import Op, through_formula
 
@@ -40,7 +40,7 @@ def _packed_soft_embed(
     pack: Sequence[Tensor],
 ) -> _Six:
     """The expected embedding, which the caller may write to, then the fields of `Soft`, then the record."""
-    tables = Tables(weight, embedding, bias, scale)
+    tables = Tables(weight, embedding, bias, Options(scale))
     soft, record = kernels.packed_sweeps().soft_embed(hidden, tables, Pack(*pack))
     return soft.expected.to(dtype=hidden.dtype, copy=True), *soft, record
 
@@ -69,7 +69,7 @@ def _packed_soft_embed_backward(
     record: Tensor,
     grad: Tensor,
 ) -> Tensor:
-    tables = Tables(weight, embedding, bias, scale)
+    tables = Tables(weight, embedding, bias, Options(scale))
     return kernels.packed_sweeps().soft_embed_backward(hidden, tables, Pack(*pack), Soft(*soft), record, grad)
 
 
@@ -86,7 +86,7 @@ def _soft_backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Any, ...]:
     if grad is None:
         return _only_hidden(None, 4)
     if torch.is_grad_enabled():
-        formula = partial(reference.approximate_embedding, scale=ctx.scale)
+        formula = partial(reference.approximate_embedding, options=Options(ctx.scale))
         return _only_hidden(through_formula(formula, inputs, ctx.needs_input_grad[:4], grad)[0], 4)
     return _only_hidden(packed_soft_embed_backward(*inputs, ctx.scale, pack, soft, record, grad), 4)
 
@@ -132,7 +132,9 @@ def _choice_backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Any, ...]:
     """On the dense kernels."""
     hidden, weight, bias, ids = ctx.saved_tensors
     ids, grad = (part.reshape(hidden.shape[0], -1) for part in (ids, grad))
-    found = _chosen_words.gradients(hidden, weight, bias, ctx.scale, ids, grad, ctx.needs_input_grad[:3])
+    found = _chosen_words.gradients(
+        hidden, weight, bias, Options(ctx.scale), ids, grad, ctx.needs_input_grad[:3]
+    )
     return _only_hidden(found[0], ctx.others)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from aelfast import kernels
 from aelfast.kernels import reference
-from aelfast.kernels.interface import Cell, Gradients, Pack, Tables, Trace, TraceGradients, wide
+from aelfast.kernels.interface import Cell, Gradients, Options, Pack, Tables, Trace, TraceGradients, wide
 from aelfast.ops._registry import Op, asked, is_plain, through_formula
 from aelfast.ops.approximate_embedding import soft_embed, soft_embed_backward
 from aelfast.ops.linear import linear
@@ -35,7 +35,7 @@ def rollout(
     a `Pack`, or empty.
     """
     if state.shape[0] and kernels.takes_rollout(
-        state.device, state.dtype, state.shape[1], first_input.shape[1]
+        state.device, state.dtype, state.shape[1], first_input.shape[1], tables.options
     ):
         trace = fused_rollout(first_input, state, *cell, *tables, noise, lengths, hard, end_id, list(pack))
         return trace[:3]
@@ -46,13 +46,14 @@ def rollout(
         weight, embedding = (table if table.requires_grad else table.to(dtype) for table in tables[:2])
         tables = tables._replace(weight=weight, embedding=embedding)
 
-    def embed(hidden: Tensor, _: int) -> tuple[Tensor, Tensor]:
-        soft, _expected, _offset, top, _lse = soft_embed(hidden.to(dtype), *tables, loop)
+    def embed(hidden: Tensor, step: int) -> tuple[Tensor, Tensor]:
+        options = tables.options.of_rows(step)
+        soft, _expected, _offset, top, _lse = soft_embed(hidden.to(dtype), *tables[:3], options, loop)
         return reference.straight_through(soft, tables.embedding, top) if hard else soft, top
 
     first_input, state, *parameters = (tensor.to(loop) for tensor in (first_input, state, *cell))
-    step = partial(reference.gru_cell, Cell(*parameters))
-    outputs, top, lengths = plain_rollout(first_input, state, step, embed, noise, lengths, end_id)
+    advance = partial(reference.gru_cell, Cell(*parameters))
+    outputs, top, lengths = plain_rollout(first_input, state, advance, embed, noise, lengths, end_id)
     return outputs.to(dtype), top, lengths
 
 
@@ -80,7 +81,7 @@ def _fused_rollout(
     weight: Tensor,
     embedding: Tensor,
     bias: Tensor | None,
-    scale: float,
+    options: Options,
     noise: Tensor,
     lengths: Tensor,
     hard: bool,
@@ -88,7 +89,7 @@ def _fused_rollout(
     pack: Sequence[Tensor],
 ) -> _Ten:
     """The trace, and the record that goes with `pack`."""
-    cell, tables = Cell(weight_ih, weight_hh, bias_ih, bias_hh), Tables(weight, embedding, bias, scale)
+    cell, tables = Cell(weight_ih, weight_hh, bias_ih, bias_hh), Tables(weight, embedding, bias, options)
     back_end, record = kernels.recurrences(state.device), _record(pack, first_input, noise)
     return *back_end.rollout(
         first_input, state, cell, tables, noise, lengths, hard, end_id, Pack(*pack) if pack else None, record
@@ -111,12 +112,12 @@ def _fused_rollout_backward(
     weight: Tensor,
     embedding: Tensor,
     bias: Tensor | None,
-    scale: float,
+    options: Options,
     pack: Sequence[Tensor],
     record: Tensor,
     grad: Tensor,
 ) -> _Five:
-    back_end, tables = kernels.recurrences(state.device), Tables(weight, embedding, bias, scale)
+    back_end, tables = kernels.recurrences(state.device), Tables(weight, embedding, bias, options)
     return back_end.rollout_backward(
         Trace(*trace), state, Cell(*cell), tables, grad, Pack(*pack) if pack else None, record
     )
@@ -132,10 +133,13 @@ def _table_gradients(trace: Trace, tables: Tables, d_outputs: Tensor, needs: Seq
     running = torch.arange(d_outputs.shape[0], device=d_outputs.device)[:, None] < trace.lengths
     if d_outputs.device.type == "cpu" and not torch.compiler.is_compiling():
         parts = [part[running] for part in parts]
+        options = tables.options.of_rows(running)
     else:  # Selecting rows would need a host sync. An infinite log-sum-exp gives the finished ones no mass.
         parts = [part.flatten(0, 1) for part in (*parts[:-1], trace.lse.masked_fill(~running, torch.inf))]
+        seeds = tables.options.seeds
+        options = tables.options._replace(seeds=None if seeds is None else seeds.flatten())
     hidden, grad, *soft = parts
-    return asked(soft_embed_backward(hidden, *tables, soft, grad, [False, *needs])[1:], needs)
+    return asked(soft_embed_backward(hidden, *tables[:3], options, soft, grad, [False, *needs])[1:], needs)
 
 
 def _plain_gradients(ctx: Any, inputs: Sequence[Any], noise: Tensor, trace: Trace, grad: Tensor) -> Gradients:
@@ -143,7 +147,7 @@ def _plain_gradients(ctx: Any, inputs: Sequence[Any], noise: Tensor, trace: Trac
         weight, embedding, bias = parameters[4:]
 
         def embed(hidden: Tensor, step: int) -> tuple[Tensor, Tensor]:
-            soft = reference.approximate_embedding(hidden, weight, embedding, bias, ctx.scale)
+            soft = reference.approximate_embedding(hidden, weight, embedding, bias, ctx.options.of_rows(step))
             top = trace.top[step]
             return reference.straight_through(soft, embedding, top) if ctx.hard else soft, top
 
@@ -157,7 +161,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: _Ten) -> None:
     ctx.save_for_backward(*inputs[:9], inputs[10], *output[:9], *inputs[14], output[9])
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
-    ctx.scale, ctx.hard, ctx.pack_size = inputs[9], inputs[12], len(inputs[14])
+    ctx.options, ctx.hard, ctx.pack_size = inputs[9], inputs[12], len(inputs[14])
 
 
 def _backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Any, ...]:
@@ -169,7 +173,7 @@ def _backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Any, ...]:
     if torch.is_grad_enabled():
         return *_plain_gradients(ctx, saved[:9], saved[9], trace, grad), *constants
 
-    tables = Tables(saved[6], saved[7], saved[8], ctx.scale)
+    tables = Tables(saved[6], saved[7], saved[8], ctx.options)
     projected, recurrent, d_outputs, d_first, d_state = fused_rollout_backward(
         trace, state, cell, *tables, saved[19:-1], saved[-1], grad
     )

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 import aelfast
 from aelfast import kernels
 from aelfast.kernels import reference
-from aelfast.kernels.interface import Attention, Cell, Tables
+from aelfast.kernels.interface import Attention, Cell, Options, Tables
 from aelfast.ops.rollout import rollout
 from aelfast.ops.scan import scan
 from tests.accuracy import assert_accurate, check_against_formula, problem
@@ -28,7 +28,7 @@ def check_embedding(inputs, temperature=1.0):
     fused(inputs[0])
 
     def formula(hidden, weight, embedding, bias=None):
-        return reference.approximate_embedding(hidden, weight, embedding, bias, 1 / temperature)
+        return reference.approximate_embedding(hidden, weight, embedding, bias, Options(1 / temperature))
 
     check_against_formula(partial(aelfast.approximate_embedding, temperature=temperature), formula, inputs)
 
@@ -47,7 +47,10 @@ def check_loss(inputs, target, **options):
 
 def log_softmaxes(hidden, weight, bias, scale=1.0):
     """Stock's and float64's."""
-    return [reference.logits(rows, weight, bias, scale).log_softmax(1) for rows in (hidden, hidden.double())]
+    return [
+        reference.logits(rows, weight, bias, Options(scale)).log_softmax(1)
+        for rows in (hidden, hidden.double())
+    ]
 
 
 def check_topk(hidden, weight, bias, k):
@@ -65,7 +68,7 @@ def check_sample(hidden, weight, bias, temperature=1.0):
     fused(hidden)
     uniform = torch.rand(len(hidden), dtype=torch.float64).to(hidden.device)
     log_probs, ids = aelfast.linear_sample(hidden, weight, bias, temperature=temperature, uniform=uniform)
-    stock, exact = log_softmaxes(hidden, weight, bias, 1 / temperature)
+    stock, exact = log_softmaxes(hidden, weight, bias, Options(1 / temperature))
     chosen = exact.gather(1, ids[:, None])[:, 0]
     ends = exact.exp().cumsum(1).gather(1, ids[:, None])[:, 0]
     assert ((ends - chosen.exp() - 1e-5 <= uniform) & (uniform <= ends + 1e-5)).all()
@@ -124,7 +127,9 @@ def rollout_inputs(batch, steps, words, hidden, width, dtype, device, shape="lon
 
 
 def run_rollout(inputs, noise, lengths, hard=False, end_id=-1, scale=1.0):
-    return rollout(*inputs[:2], Cell(*inputs[2:6]), Tables(*inputs[6:], scale), noise, lengths, hard, end_id)
+    return rollout(
+        *inputs[:2], Cell(*inputs[2:6]), Tables(*inputs[6:], Options(scale)), noise, lengths, hard, end_id
+    )
 
 
 def check_rollout(inputs, noise, lengths, hard=False, end_id=-1, scale=1.0):
@@ -139,7 +144,7 @@ def check_rollout(inputs, noise, lengths, hard=False, end_id=-1, scale=1.0):
         weight, embedding, bias = parameters[4:]
 
         def embed(hidden, step):
-            logits = reference.logits(hidden, weight, bias, scale)
+            logits = reference.logits(hidden, weight, bias, Options(scale))
             if hidden.dtype == torch.float64:
                 regret = logits.amax(1) - logits.gather(1, words[step, :, None])[:, 0]
                 assert (regret[running[step]] <= 8 * torch.finfo(noise.dtype).eps * logits.abs().max()).all()

@@ -16,7 +16,7 @@ from aelfast.kernels import packing
 from aelfast.kernels.gpu import launch, sweeps, tilings
 from aelfast.kernels.gpu.rollout import rollout_sweep
 from aelfast.kernels.gpu.tiles import DTYPES, prepare_bias
-from aelfast.kernels.interface import Soft, Tables
+from aelfast.kernels.interface import PLAIN, Soft, Tables
 from tests.gpu.compiler import CARDS, compiling, registers_and_spills
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -39,7 +39,7 @@ class Case(NamedTuple):
         rows, dtype, words = self.rows, self.dtype, self.words
         new = partial(torch.empty, dtype=self.stored or dtype)
         hidden, grad = new(rows, self.hidden, dtype=dtype), new(rows, self.width, dtype=dtype)
-        tables = Tables(new(words, self.hidden), new(words, self.width), new(words), 1.0)
+        tables = Tables(new(words, self.hidden), new(words, self.width), new(words))
         ids, floats = torch.zeros(rows, dtype=torch.int64), torch.empty(rows)
         soft = Soft(grad.float(), grad.float(), ids, floats)
         projection = hidden, tables.weight, tables.bias
@@ -49,7 +49,7 @@ class Case(NamedTuple):
             sweeps.soft_embed_backward(hidden, tables, soft, grad, needs)
 
         def rollout(layout):
-            laid_out = Tables(*(layout(table[:1])[:, : table.shape[1]] for table in tables[:2]), None, 1.0)
+            laid_out = Tables(*(layout(table[:1])[:, : table.shape[1]] for table in tables[:2]), None)
             for backward in (False, True):
                 if plan := tilings.soft_plan(dtype, -1, self.hidden, self.width, rows, words, backward):
                     constants = sweeps.soft_constants(sweeps.stage(laid_out, dtype, plan), plan)
@@ -65,10 +65,10 @@ class Case(NamedTuple):
         {
             "embed": lambda: embed(True, False, False, False),
             "embed tables": lambda: embed(True, True, True, True),
-            "loss": lambda: sweeps.cross_entropy(*projection, ids, floats, 0.0, [True] * 3),
-            "loss alone": lambda: sweeps.cross_entropy(*projection, ids, floats, 0.0, [False] * 3),
-            "topk": lambda: sweeps.topk(*projection, 10),
-            "sample": lambda: sweeps.sample(*projection, 1.0, floats.double()),
+            "loss": lambda: sweeps.cross_entropy(*projection, PLAIN, ids, floats, 0.0, [True] * 3),
+            "loss alone": lambda: sweeps.cross_entropy(*projection, PLAIN, ids, floats, 0.0, [False] * 3),
+            "topk": lambda: sweeps.topk(*projection, PLAIN, 10),
+            "sample": lambda: sweeps.sample(*projection, PLAIN, floats.double()),
             "rollout": lambda: rollout(torch.clone),
             "packed rollout": lambda: rollout(packing.padded),
         }[self.op]()

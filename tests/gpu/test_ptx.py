@@ -126,7 +126,7 @@ def step_errors(simulating, name, batch, **options):
     with simulating(name, reachable, **options):
         for backward, width in ((False, 300), (True, 200)):
             plan = tilings.soft_plan(BF16, -1, 200, 300, batch, 331, backward)
-            staged = sweeps.stage(Tables(weight, embedding, bias, 1.0), BF16, plan)
+            staged = sweeps.stage(Tables(weight, embedding, bias), BF16, plan)
             records = torch.empty(plan.grid[0] * plan.tiles[0], record_floats(width))
             reachable[:] = *staged[:3], running, records, hidden, expected.float(), top, lse, grad
             scale = struct.unpack("i", struct.pack("f", 1))[0]

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import aelfast
 from aelfast.kernels import reference
 from aelfast.kernels.gpu import blocked, sweeps
-from aelfast.kernels.interface import Tables
+from aelfast.kernels.interface import PLAIN, Options, Tables
 from tests.accuracy import SHAPES, assert_accurate, error, problem, with_gradients
 from tests.gpu.checks import DTYPES, check_embedding, check_loss, check_sample, check_topk, log_softmaxes
 
@@ -211,7 +211,7 @@ def test_ignored_rows_give_zeros_whatever_they_hold(device, dtype):
     hidden, weight, _, bias = problem(3, 150, 40, 24, dtype=dtype, device=device)
     hidden[1], bias[9] = torch.nan, 100
     target, ones = torch.full((3,), -1, device=device), torch.ones(3, device=device)
-    loss, lse, gradients = sweeps.cross_entropy(hidden, weight, bias, target, ones, 0.1, [True] * 3)
+    loss, lse, gradients = sweeps.cross_entropy(hidden, weight, bias, PLAIN, target, ones, 0.1, [True] * 3)
     assert not any(zero.any() for zero in (loss, lse, *gradients))
 
 
@@ -220,8 +220,8 @@ def test_half_precision_loses_no_small_gradient(device, width):
     hidden, weight, _, bias = problem(66, 300, width, 32, dtype=torch.float16, device=device)
     target = targets(66, 300, device).clamp(min=-1)
     weights = torch.full((66,), 2.0**-40, device=device)
-    tiny = sweeps.cross_entropy(hidden, weight, bias, target, weights, 0.0, [True] * 3)[2]
-    plain = sweeps.cross_entropy(hidden, weight, bias, target, weights * 2.0**56, 0.0, [True] * 3)[2]
+    tiny = sweeps.cross_entropy(hidden, weight, bias, PLAIN, target, weights, 0.0, [True] * 3)[2]
+    plain = sweeps.cross_entropy(hidden, weight, bias, PLAIN, target, weights * 2.0**56, 0.0, [True] * 3)[2]
     assert all(error(a.double() * 2.0**56, b.double()) < 1e-6 for a, b in zip(tiny, plain, strict=True))
 
 
@@ -229,7 +229,7 @@ def test_half_precision_loses_no_small_gradient(device, width):
 def test_half_precision_keeps_probabilities_below_its_range(device, width):
     hidden, weight, embedding, bias = problem(5, 300, width, width, "flat", torch.float16, device)
     bias[0], embedding[0] = 18, 0  # What is left has probabilities of 1e-8, and is all of the result.
-    tables, grad = Tables(weight, embedding, bias, 1.0), embedding[1:6] * 4096
+    tables, grad = Tables(weight, embedding, bias), embedding[1:6] * 4096
     leaf = hidden.double().requires_grad_()
     exact = reference.approximate_embedding(leaf, weight, embedding, bias)
     soft = sweeps.soft_embed(hidden, tables)
@@ -263,7 +263,7 @@ def test_float32_tables_under_autocast(device, rows, count):
 @on_and_off_chip
 def test_each_subset_of_gradients_and_no_input_is_written(device, width):
     hidden, weight, embedding, bias = problem(3, 40, width, width, dtype=torch.bfloat16, device=device)
-    tables, target = Tables(weight, embedding, bias, 0.5), torch.tensor([1, -1, 39], device=device)
+    tables, target = Tables(weight, embedding, bias, Options(0.5)), torch.tensor([1, -1, 39], device=device)
     soft, grad, weights = (
         sweeps.soft_embed(hidden, tables),
         embedding[:3].clone(),
@@ -273,7 +273,7 @@ def test_each_subset_of_gradients_and_no_input_is_written(device, width):
     copies = [tensor.clone() for tensor in inputs]
     for count, run in (
         (4, lambda needs: sweeps.soft_embed_backward(hidden, tables, soft, grad, needs)),
-        (3, lambda needs: sweeps.cross_entropy(hidden, weight, bias, target, weights, 0.1, needs)[2]),
+        (3, lambda needs: sweeps.cross_entropy(hidden, weight, bias, PLAIN, target, weights, 0.1, needs)[2]),
     ):
         every = run([True] * count)
         for needs in itertools.product([False, True], repeat=count):

@@ -24,7 +24,9 @@ class Subject(nn.Module):
             "decoder": aelfast.nn.AELDecoder(nn.GRUCell(hidden, hidden, bias), projection, embedding),
             "gru": aelfast.nn.GRU(hidden, hidden, bias=bias, batch_first=True, bidirectional=True),
             "attention": aelfast.nn.AttentionGRU(hidden, hidden, hidden, 5),
+            "log_probs": projection,
             "topk": projection,
+            "top_k sample": projection,
             "sample": projection,
         }.get(kind, loss)
 
@@ -43,6 +45,15 @@ class Subject(nn.Module):
                 return torch.cat(
                     inner(sequences, x, inner.prepare(sequences, 1 + negative % 3), 2 + negative % 2), 2
                 )
+            case "log_probs":
+                found = aelfast.linear_log_probs(
+                    x, inner.weight, negative, inner.bias, temperature=0.7, softcap=2
+                )
+                return torch.stack(found, 1)
+            case "top_k sample":
+                options = {"softcap": 20, "banned": negative[:, None] - 1, "top_k": 3, "top_p": 0.9}
+                uniform = negative / (x.shape[1] + 1)
+                return aelfast.linear_sample(x, inner.weight, inner.bias, uniform=uniform, **options)[0]
             case "topk":
                 return aelfast.linear_topk(x, inner.weight, 2, inner.bias)[0]
             case "sample":
@@ -52,7 +63,18 @@ class Subject(nn.Module):
         return inner(x, negative)
 
 
-KINDS = ["embedding", "loss", "losses", "topk", "sample", "decoder", "gru", "attention"]
+KINDS = [
+    "embedding",
+    "loss",
+    "losses",
+    "log_probs",
+    "topk",
+    "sample",
+    "top_k sample",
+    "decoder",
+    "gru",
+    "attention",
+]
 every_kind = pytest.mark.parametrize("kind", KINDS)
 
 

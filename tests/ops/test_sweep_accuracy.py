@@ -11,6 +11,7 @@ from scipy.stats import chisquare
 
 import aelfast
 from aelfast.kernels import chunked, reference
+from aelfast.kernels.interface import Options
 from tests.accuracy import check_against_formula, error, problem
 from tests.ops.strategies import LAYOUTS, PROBLEMS
 
@@ -25,7 +26,7 @@ def test_embedding_and_its_gradients(device, sizes, layout, temperature, biased)
         return aelfast.approximate_embedding(*map(layout, inputs), temperature=temperature)
 
     def formula(hidden, weight, embedding, bias=None):
-        return reference.approximate_embedding(hidden, weight, embedding, bias, 1 / temperature)
+        return reference.approximate_embedding(hidden, weight, embedding, bias, Options(1 / temperature))
 
     check_against_formula(ours, formula, problem(**sizes, device=device)[: 3 + biased])
 

@@ -21,12 +21,12 @@ FULL_ROWS = 1024
 def soft_embed(hidden: Tensor, tables: Tables) -> Soft:
     dtype, (words, width) = hidden.dtype, tables.embedding.shape
     weight, embedding = tables.weight.to(dtype), dense(tables.embedding.to(dtype))
-    biases = stage_bias(tables.bias, weight, tables.scale)
+    biases = stage_bias(tables.bias, weight, tables.options.scale)
     records = floats(hidden, len(hidden), record_floats(width))
     for block, products in _blocks(hidden, weight, biases):
         launch(
-            rows.softmax_rows, (len(products), 1), (products, biases, records[block]), (words, tables.scale),
-            (width, DTYPES[dtype]), rows.WARPS,
+            rows.softmax_rows, (len(products), 1), (products, biases, records[block]),
+            (words, tables.options.scale), (width, DTYPES[dtype]), rows.WARPS,
         )  # fmt: skip
         _multiply(records[block, :width], _narrowed(products, dtype, words), embedding, _unboost(dtype))
     return merge.soft(records, 1, hidden, embedding)
@@ -37,10 +37,10 @@ def soft_embed_backward(
 ) -> Gradients:
     dtype, (words, width) = hidden.dtype, tables.embedding.shape
     weight, embedding = tables.weight.to(dtype), tables.embedding.to(dtype)
-    biases, boost = stage_bias(tables.bias, weight, tables.scale), None
+    biases, boost = stage_bias(tables.bias, weight, tables.options.scale), None
     if dtype == torch.float16:  # A product's gradient is at most scale * p * (1 - p) * |g| * 2 max |E[word]|.
         lengths = [torch.linalg.vector_norm(each, dim=1, dtype=torch.float32) for each in (grad, embedding)]
-        boost = _boost(lengths[0] * (tables.scale / 2 * lengths[1].amax()))
+        boost = _boost(lengths[0] * (tables.options.scale / 2 * lengths[1].amax()))
     linear = _LinearGradients(hidden, weight, (needs[0], needs[1], needs[3]), boost, tables.weight.dtype)
     d_embedding = _total(hidden, embedding, tables.embedding.dtype) if needs[2] else None
     pulls = None
@@ -51,7 +51,7 @@ def soft_embed_backward(
         saved = grad[block], soft.expected[block], soft.top[block], soft.lse[block]
         launch(
             rows.softmax_backward_rows, (len(products), 1), (products, pulls, biases, *saved, boost),
-            (words, tables.scale), (width, DTYPES[dtype], needs[2]), rows.WARPS,
+            (words, tables.options.scale), (width, DTYPES[dtype], needs[2]), rows.WARPS,
         )  # fmt: skip
         if pulls is not None:
             linear.add(block, _narrowed(pulls, dtype, words))

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from aelfast.kernels import reference
-from aelfast.kernels.interface import Cell, Tables
+from aelfast.kernels.interface import PLAIN, Cell, Tables
 
 # The papers' widths, so that the kernels compiled here are those that most programs go on to use.
 ROWS, WORDS, HIDDEN, WIDTH, STEPS = 5, 331, 200, 300, 2
@@ -78,7 +78,7 @@ class _Inputs:
         return self.normal(outputs, inputs, scale=inputs**-0.5)
 
     def tables(self) -> Tables:
-        return Tables(self.layer(WORDS, HIDDEN), self.normal(WORDS, WIDTH), self.normal(WORDS), 1.0)
+        return Tables(self.layer(WORDS, HIDDEN), self.normal(WORDS, WIDTH), self.normal(WORDS))
 
 
 def _exact(formula: Callable[..., Tensor], inputs: Sequence[Any], grad: Tensor) -> Sequence[Tensor]:
@@ -105,7 +105,7 @@ def _sweeps(new: _Inputs) -> Pairs:
     )
     target = torch.arange(ROWS)
     loss, _, gradients = sweeps.cross_entropy(
-        *inputs, target.to(new.device), weights, 0.0, [True, False, False]
+        *inputs, PLAIN, target.to(new.device), weights, 0.0, [True, False, False]
     )
     formula = partial(reference.cross_entropy, target=target, smoothing=0.0)
     yield from zip((loss, gradients[0]), _exact(formula, inputs, weights), strict=True)

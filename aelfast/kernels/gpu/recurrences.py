@@ -177,7 +177,7 @@ def _sweep_arguments(tables: Tables, trace: Trace, backward: bool) -> dict[str, 
     (steps, batch, hidden), (words, width), dtype = like.shape, tables.embedding.shape, like.dtype
     plan = tilings.soft_plan(dtype, like.get_device(), hidden, width, batch, words, backward)
     assert plan, "`kernels.takes_rollout` accepts only what stays on chip"
-    weight, embedding, biases, scale = tables = sweeps.stage(tables, dtype, plan)
+    weight, embedding, biases, (scale, *_) = tables = sweeps.stage(tables, dtype, plan)
     constants = DTYPES[dtype], backward, *sweeps.soft_constants(tables, plan)
     sweep = launch.load(rollout_sweep, like.get_device(), [torch.int64], (0,), constants, plan.warps)
     blocks, held, size = plan.grid[0], plan.tiles[0], record_floats(hidden if backward else width)

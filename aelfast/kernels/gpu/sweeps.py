@@ -13,18 +13,20 @@ from aelfast.kernels.gpu.forward import forward_sweep
 from aelfast.kernels.gpu.launch import dense, floats, launch, streamable
 from aelfast.kernels.gpu.tiles import LOG2_E, padded_count, record_floats, stage_bias
 from aelfast.kernels.gpu.tilings import Plan
-from aelfast.kernels.interface import Gradients, Soft, Tables
+from aelfast.kernels.interface import Gradients, Options, Soft, Tables
 
 MAX_K = 64
 SUMMARY_BYTES = 64 << 20  # Top-k and sampling take the rows in batches whose summaries fit this.
 
 
 def soft_embed(hidden: Tensor, tables: Tables) -> Soft:
+    if not tables.options.only_scales:
+        return chunked.soft_embed(hidden, tables)
     hidden = dense(hidden)
     plan = _soft_plan(hidden, tables, False)
     if plan is None:
         return blocked.soft_embed(hidden, tables)
-    weight, embedding, biases, scale = tables = stage(tables, hidden.dtype, plan)
+    weight, embedding, biases, (scale, *_) = tables = stage(tables, hidden.dtype, plan)
     rows, (words, width) = hidden.shape[0], embedding.shape
     records = floats(hidden, plan.splits * rows * record_floats(width))
     launch(
@@ -37,6 +39,8 @@ def soft_embed(hidden: Tensor, tables: Tables) -> Soft:
 def soft_embed_backward(
     hidden: Tensor, tables: Tables, soft: Soft, grad: Tensor, needs: Sequence[bool]
 ) -> Gradients:
+    if not tables.options.only_scales:
+        return chunked.soft_embed_backward(hidden, tables, soft, grad, needs)
     for_hidden, for_weight, for_embedding, for_bias = needs
     hidden, grad = dense(hidden), dense(grad)
     expected, top, lse = dense(soft.expected), dense(soft.top), dense(soft.lse)
@@ -46,7 +50,7 @@ def soft_embed_backward(
     if plan is None or weight_plan is None or embedding_plan is None:
         return blocked.soft_embed_backward(hidden, tables, Soft(expected, soft.offset, top, lse), grad, needs)
 
-    weight, embedding, biases, scale = staged = stage(tables, hidden.dtype, plan)
+    weight, embedding, biases, (scale, *_) = staged = stage(tables, hidden.dtype, plan)
     rows, (words, width) = hidden.shape[0], weight.shape
     grad_hidden = hidden.new_empty(rows, width) if for_hidden else None
     terms = floats(hidden, 4, padded_count(rows)) if for_weight or for_bias else None
@@ -89,12 +93,17 @@ def cross_entropy(
     hidden: Tensor,
     weight: Tensor,
     bias: Tensor | None,
+    options: Options,
     target: Tensor,
     row_weight: Tensor,
     smoothing: float,
     needs: Sequence[bool],
     narrow: bool = False,
 ) -> tuple[Tensor, Tensor, Gradients]:
+    if options.scale != 1 or not options.only_scales:
+        return chunked.cross_entropy(
+            hidden, weight, bias, options, target, row_weight, smoothing, needs, narrow
+        )
     for_hidden, for_weight, for_bias = needs
     weight_dtype = weight.dtype if narrow else torch.float32
     # A NaN in an ignored row must not reach the tables.
@@ -104,7 +113,7 @@ def cross_entropy(
     summed = width if for_hidden else 0
     plan = table_plan = _projection_plan(hidden, weight, summed)
     if for_weight or for_bias:
-        table_plan = _table_plan(table.LOSS_WEIGHT.value, hidden, Tables(weight, weight, bias, 1.0))
+        table_plan = _table_plan(table.LOSS_WEIGHT.value, hidden, Tables(weight, weight, bias))
     if plan is None or table_plan is None:
         return blocked.cross_entropy(hidden, weight, bias, target, row_weight, smoothing, needs, weight_dtype)
 
@@ -126,15 +135,20 @@ def cross_entropy(
     grad_weight = grad_bias = None
     if terms is not None:
         grad_weight, grad_bias = _table_gradients(
-            table.LOSS_WEIGHT.value, table_plan, hidden, Tables(weight, weight, biases, 1.0), None, terms,
+            table.LOSS_WEIGHT.value, table_plan, hidden, Tables(weight, weight, biases), None, terms,
             weight_dtype if for_weight else None, torch.float32 if for_bias else None, smoothing / words,
         )  # fmt: skip
     return loss, lse, (grad_hidden, grad_weight, grad_bias)
 
 
-def topk(hidden: Tensor, weight: Tensor, bias: Tensor | None, k: int) -> tuple[Tensor, Tensor]:
-    if k > MAX_K:
-        return chunked.topk(hidden, weight, bias, k)
+log_probs, log_probs_backward = chunked.log_probs, chunked.log_probs_backward
+
+
+def topk(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, options: Options, k: int
+) -> tuple[Tensor, Tensor]:
+    if k > MAX_K or options.scale != 1 or not options.only_scales:
+        return chunked.topk(hidden, weight, bias, options, k)
     log_probs, ids = floats(hidden, len(hidden), k), hidden.new_empty((len(hidden), k), dtype=torch.int64)
     for batch, operands, constants in _summaries(hidden, weight, bias, 1.0):
         launch(
@@ -145,8 +159,11 @@ def topk(hidden: Tensor, weight: Tensor, bias: Tensor | None, k: int) -> tuple[T
 
 
 def sample(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, scale: float, uniform: Tensor
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, options: Options, uniform: Tensor
 ) -> tuple[Tensor, Tensor]:
+    if not options.only_scales:
+        return chunked.sample(hidden, weight, bias, options, uniform)
+    scale = options.scale
     log_probs, ids = floats(hidden, len(hidden)), hidden.new_empty(len(hidden), dtype=torch.int64)
     uniform = dense(uniform)
     for batch, operands, constants in _summaries(hidden, weight, bias, scale):
@@ -160,9 +177,9 @@ def sample(
 
 def stage(tables: Tables, dtype: torch.dtype, plan: Plan) -> Tables:
     """The tables as a sweep with that `plan` reads them."""
-    weight, embedding, bias, scale = tables
-    biases = stage_bias(bias, weight, scale)
-    return Tables(_stage_table(weight, dtype, plan), _stage_table(embedding, dtype, plan), biases, scale)
+    weight, embedding, bias, options = tables
+    biases = stage_bias(bias, weight, options.scale)
+    return Tables(_stage_table(weight, dtype, plan), _stage_table(embedding, dtype, plan), biases, options)
 
 
 def soft_constants(staged: Tables, plan: Plan) -> tuple[int, ...]:
@@ -210,7 +227,7 @@ def _table_gradients(
     spread: float = 0.0,
 ) -> tuple[Tensor | None, Tensor | None]:
     """Gradients of the table that `kind` names and of the bias, in the given dtypes; None skips one."""
-    weight, embedding, biases, scale = staged
+    weight, embedding, biases, (scale, *_) = staged
     hidden = streamable(hidden, hidden.dtype)
     grad = hidden if grad is None else streamable(grad, hidden.dtype)
     (rows, hidden_width), (words, width), splits = hidden.shape, embedding.shape, plan.splits

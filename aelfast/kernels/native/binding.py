@@ -109,4 +109,4 @@ def column(tensor: Tensor) -> Matrix:
 
 
 def table_fields(tables: Tables) -> tuple[Any, ...]:
-    return matrix(tables.weight), row(tables.bias), tables.scale, matrix(tables.embedding)
+    return matrix(tables.weight), row(tables.bias), tables.options.scale, matrix(tables.embedding)

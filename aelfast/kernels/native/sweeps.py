@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from aelfast.kernels.interface import Gradients, Soft, Tables
+from aelfast.kernels import chunked
+from aelfast.kernels.interface import Gradients, Options, Soft, Tables
 from aelfast.kernels.native.binding import allows_int8, matrix, row, run, table_fields, threads
 
 # Each thread sums a gradient of `hidden` over its own words. This bounds the floats in all those sums.
@@ -31,6 +32,8 @@ def empty_soft(hidden: Tensor, tables: Tables) -> Soft:
 
 
 def soft_embed(hidden: Tensor, tables: Tables) -> Soft:
+    if not tables.options.only_scales:
+        return chunked.soft_embed(hidden, tables)
     soft = empty_soft(hidden, tables)
     kernel = _kernel("soft_embed", hidden, *tables[:2])
     run(kernel, hidden.dtype, matrix(hidden), *table_fields(tables), *map(matrix, soft))
@@ -40,6 +43,8 @@ def soft_embed(hidden: Tensor, tables: Tables) -> Soft:
 def soft_embed_backward(
     hidden: Tensor, tables: Tables, soft: Soft, grad: Tensor, needs: Sequence[bool]
 ) -> Gradients:
+    if not tables.options.only_scales:
+        return chunked.soft_embed_backward(hidden, tables, soft, grad, needs)
     if needs[0] and any(needs[1:]) and threads() * hidden.numel() > _PARTIAL_SUMS:
         # Asked for that gradient alone, the kernel takes the rows in blocks.
         d_hidden = _backward(hidden, tables, soft, grad, (True, False, False, False))[0]
@@ -69,12 +74,17 @@ def cross_entropy(
     hidden: Tensor,
     weight: Tensor,
     bias: Tensor | None,
+    options: Options,
     target: Tensor,
     row_weight: Tensor,
     smoothing: float,
     needs: Sequence[bool],
     narrow: bool = False,
 ) -> tuple[Tensor, Tensor, Gradients]:
+    if options.scale != 1 or not options.only_scales:
+        return chunked.cross_entropy(
+            hidden, weight, bias, options, target, row_weight, smoothing, needs, narrow
+        )
     losses, lse = row_weight.new_zeros(hidden.shape[0]), row_weight.new_zeros(hidden.shape[0])
     d_hidden = losses.new_zeros(hidden.shape) if needs[0] else None
     d_weight = (weight if narrow else losses).new_empty(weight.shape) if needs[1] else None
@@ -89,15 +99,25 @@ def choices(hidden: Tensor, *shape: int) -> tuple[Tensor, Tensor]:
     return hidden.new_empty(shape, dtype=torch.float32), hidden.new_empty(shape, dtype=torch.int64)
 
 
-def topk(hidden: Tensor, weight: Tensor, bias: Tensor | None, k: int) -> tuple[Tensor, Tensor]:
+log_probs, log_probs_backward = chunked.log_probs, chunked.log_probs_backward
+
+
+def topk(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, options: Options, k: int
+) -> tuple[Tensor, Tensor]:
+    if not options.only_scales:
+        return chunked.topk(hidden, weight, bias, options, k)
     chosen = choices(hidden, hidden.shape[0], k)
-    run("topk", hidden.dtype, matrix(hidden), matrix(weight), row(bias), 1.0, *map(matrix, chosen))
+    run("topk", hidden.dtype, matrix(hidden), matrix(weight), row(bias), options.scale, *map(matrix, chosen))
     return chosen
 
 
 def sample(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, scale: float, uniform: Tensor
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, options: Options, uniform: Tensor
 ) -> tuple[Tensor, Tensor]:
+    if not options.only_scales:
+        return chunked.sample(hidden, weight, bias, options, uniform)
+    scale = options.scale
     chosen = choices(hidden, hidden.shape[0])
     run(
         "sample",
