@@ -46,7 +46,7 @@ class Study(NamedTuple):
 
 _MLE, _PAPER = "seq2seq", "gan-ael-paper"
 # The published recipe moves slowly, so it gets more than its usual steps.
-_PATIENT = ("ael.min_steps", 2000), ("ael.validate_every", 250)
+_PATIENT = ("ael.min_steps", 2000), ("ael.validate_every", 200)
 _WITHOUT_AEL = ("stages", ["mle", "matcher", "ael"]), ("ael.adversarial_weight", 0), ("ael.matcher_weight", 0)
 # Xu et al. search, so their studies leave the matcher out.
 _BY_BEAM = (("stages", ["mle", "discriminator", "ael"]),)

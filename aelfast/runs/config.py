@@ -154,9 +154,7 @@ class AelConfig(AdversarialConfig):
     noise_variance: Amount = 0.1
     # A generated reply ends at its own end word, or else at the length of the real reply.
     stop_at_end: bool = True
-    # In the latter case, the real reply's end word is left out too.
-    drop_end_word: bool = True
-    # A reply is also cut at this many times the mean length of the batch's real ones; 0 sets no such limit.
+    # It is also cut at this many times the mean length of the batch's real replies; 0 sets no such limit.
     longest_rollout: Annotated[float, Range(0, 1000)] = 1.5
     discriminator_every: Positive = 1
     mle_weight: Amount = 14.0
@@ -179,14 +177,14 @@ class AelConfig(AdversarialConfig):
 
 @dataclass(frozen=True)
 class RegsConfig(AdversarialConfig):
-    min_steps: Count = 300
-    learning_rate: Rate = 1e-4
-    discriminator_rate: Rate = 1e-4
+    min_steps: Count = 400
+    learning_rate: Rate = 5e-4
+    decay: Share = 1.0
     validate_every: Count = 50
     # A prefix is rewarded by sampled completions of it, or by a discriminator trained on prefixes.
-    reward: Literal["completions", "prefixes"] = "completions"
+    reward: Literal["completions", "prefixes"] = "prefixes"
     completions: Annotated[int, Range(1, 1000)] = 5
-    discriminator_steps: Annotated[int, Range(1, 1000)] = 5
+    discriminator_steps: Annotated[int, Range(1, 1000)] = 1
     baseline_rate: Rate = 1e-3
     # The share of the discriminator's negatives that are the beam's replies. The rest are samples.
     beam_share: Share = 0.5

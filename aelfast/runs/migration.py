@@ -26,7 +26,6 @@ ADDED: dict[int, dict[str, Any]] = {
         "ael.longest_rollout": 0.0,
         "ael.matcher_weight": 0.0,
         "ael.steering": False,
-        "ael.drop_end_word": False,
         "regs.beam_share": 0.0,
         "regs.policy_weight": 1.0,
         "mle.reset_bias": False,

@@ -37,7 +37,7 @@ def test_the_published_recipe():
     assert (model.windows, model.filters) == ((1, 2), 128)
     assert (ael.learning_rate, ael.discriminator_rate, ael.discriminator_every) == (2e-5, 1e-4, 5)
     assert (ael.loss, ael.noise_variance, ael.temperature) == ("features", 0.1, 1)
-    assert not any([ael.straight_through, ael.stop_at_end, ael.mle_weight, ael.search_weight, ael.guard])
+    assert ael.stop_at_end and not any([ael.straight_through, ael.mle_weight, ael.search_weight, ael.guard])
 
 
 def test_chinese_has_the_tieba_sizes_unless_a_recipe_or_the_user_has_others():

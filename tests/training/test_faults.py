@@ -206,7 +206,7 @@ def test_repeated_nans_stop_training_at_the_last_good_checkpoint(tmp_path, capsy
         ({"settings": {"text.max_vocabulary": 20}}, "text.max_vocabulary was 150000 and is now 20"),
         ({"settings": {"model.hidden_size": 13}}, "model.hidden_size was 12 and is now 13"),
         ({"recipe": "gan-ael"}, 'name was "seq2seq" and is now "gan-ael"'),
-        ({"settings": {"ael.learning_rate": 4e-4}}, "ael.learning_rate was"),
+        ({"settings": {"mle.clip": 1.0}}, "mle.clip was"),
         ({"steps": 9}, "training.max_steps was 5 and is now 9"),
     ],
 )

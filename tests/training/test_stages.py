@@ -57,12 +57,10 @@ def test_each_player_gets_the_gradient_of_its_own_loss_alone(tmp_path, recipe):
 
     fake = stage.rollout(batch, Totals.of([batch]))
     query = judge.query_features(generator.embedding(batch.query.ids), batch.query.lengths)
-    words = batch.reply.lengths - int(recipe == "gan-ael-paper")  # There, neither side has an end word.
-    real = judge.reply_features(generator.embedding(batch.reply.ids), words)
+    real = judge.reply_features(generator.embedding(batch.reply.ids), batch.reply.lengths)
     generated = judge.reply_features(fake.embeddings, fake.lengths)
     believed = judge(query, generated).sigmoid()
     if recipe == "gan-ael-paper":
-        assert torch.equal(fake.lengths, words)
         generators = (real - generated).norm(dim=1).mean()
     else:
         generators = -believed.log().mean() + 14 * generator.loss(batch)[0] / batch.reply.lengths.sum()
@@ -71,6 +69,12 @@ def test_each_player_gets_the_gradient_of_its_own_loss_alone(tmp_path, recipe):
     generators.backward(inputs=list(generator.cell.parameters()), retain_graph=True)
     judges.backward(inputs=list(judge.parameters()))
     assert_same_gradients(found, gradients(stage.networks))
+
+
+def test_without_its_own_end_a_rollout_is_as_long_as_the_real_reply(tmp_path):
+    stage = make_stage(tmp_path, "gan-ael-paper", "ael", {"ael.stop_at_end": False}).stage
+    batch = stage.pairs.batch(ROWS)
+    assert torch.equal(stage.rollout(batch, Totals.of([batch])).lengths, batch.reply.lengths)
 
 
 def test_the_papers_discriminator_steps_every_fifth_batch(tmp_path):

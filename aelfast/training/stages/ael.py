@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from aelfast.decoding.rollouts import sample_replies
 from aelfast.nn import Rollout
-from aelfast.text.batches import Batch, Tokens
+from aelfast.text.batches import Batch
 from aelfast.text.vocabulary import END
 from aelfast.training import steering
 from aelfast.training.cluster import Losses
@@ -65,7 +65,7 @@ class Ael(Adversarial):
         """The generator's loss through the approximate embeddings and, if it is to step, its judge's."""
         fake = self.rollout(batch, totals)
         with torch.set_grad_enabled(train_discriminator):
-            query, real = self.query_features(batch.query), self.reply_features(self.real(batch))
+            query, real = self.query_features(batch.query), self.reply_features(batch.reply)
         with frozen(self.discriminator):
             generated = self.discriminator.reply_features(fake.embeddings, fake.lengths)
             if self.config.ael.loss == "features":
@@ -85,7 +85,7 @@ class Ael(Adversarial):
         return relevance.cosines(sampled, relevance.shortlist(totals.parts)).sum() / totals.pairs
 
     def discriminator_loss(self, batch: Batch, totals: Totals) -> Losses:
-        query, real = self.query_features(batch.query), self.reply_features(self.real(batch))
+        query, real = self.query_features(batch.query), self.reply_features(batch.reply)
         return self.judge(query, real, self.rollout(batch, totals), totals)
 
     def begin(self) -> None:
@@ -116,17 +116,7 @@ class Ael(Adversarial):
         most = self.longest(self.config.model.discriminator_length, totals)
         if self.config.ael.stop_at_end:
             return self.replier(batch.query, min(self.config.decoding.max_length + 1, most), None)
-        real = self.real(batch)
-        return self.replier(batch.query, min(real.ids.shape[1], most), real.lengths)
-
-    def real(self, batch: Batch) -> Tokens:
-        """The real replies as the discriminator sees them.
-
-        A rollout that is cut at their length seldom has the end word, which would then give it away.
-        """
-        if self.config.ael.stop_at_end or not self.config.ael.drop_end_word:
-            return batch.reply
-        return Tokens(batch.reply.ids[:, :-1], batch.reply.lengths - 1)
+        return self.replier(batch.query, min(batch.reply.ids.shape[1], most), batch.reply.lengths)
 
     def longest(self, limit: int, totals: Totals) -> int:
         ratio = self.config.ael.longest_rollout
