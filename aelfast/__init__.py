@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from aelfast import nn, optim
     from aelfast.bot import load
+    from aelfast.nn.conversion import convert
     from aelfast.nn.packed_tables import PackedTables
     from aelfast.ops.approximate_embedding import approximate_embedding
     from aelfast.ops.linear_cross_entropy import linear_cross_entropy
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 __all__ = [
     "PackedTables",
     "approximate_embedding",
+    "convert",
     "linear_cross_entropy",
     "linear_log_probs",
     "linear_sample",
@@ -24,6 +26,7 @@ __all__ = [
     "nn",
     "optim",
 ]
+_HOMES = {"load": "bot", "convert": "nn.conversion", "PackedTables": "nn.packed_tables"}
 
 
 def __getattr__(name: str) -> Any:
@@ -32,10 +35,8 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'aelfast' has no attribute {name!r}")
     if name in ("nn", "optim"):
         return import_module(f"aelfast.{name}")
-    home = {"load": "aelfast.bot", "PackedTables": "aelfast.nn.packed_tables"}.get(
-        name, f"aelfast.ops.{name}"
-    )
-    globals()[name] = getattr(import_module(home), name)
+    home = _HOMES.get(name, f"ops.{name}")
+    globals()[name] = getattr(import_module(f"aelfast.{home}"), name)
     return globals()[name]
 
 
