@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from aelfast.kernels import chunked, packing, parts
+from aelfast.kernels import chunked, exporting, packing, parts
 from aelfast.kernels.gpu import health, limits
 from aelfast.kernels.interface import PLAIN, Options, PackedSweeps, Recurrences, Sweeps
 
@@ -31,7 +31,7 @@ def _fusing(dtype: torch.dtype) -> bool:
     choice = os.environ.get("AELFAST_BACKEND") or "auto"
     if choice not in ("auto", "reference"):
         raise ValueError(f"AELFAST_BACKEND must be 'auto' or 'reference', not {choice!r}")
-    return choice == "auto" and dtype in _FUSED_DTYPES
+    return choice == "auto" and dtype in _FUSED_DTYPES and not exporting.to_onnx()
 
 
 def _native(device: torch.device, dtype: torch.dtype) -> bool:

@@ -114,7 +114,7 @@ def gru_step(projected: Tensor, recurrent: Tensor, state: Tensor) -> Tensor:
 
 def attend(query: Tensor, attention: Attention) -> tuple[Tensor, Tensor]:
     """Bahdanau attention for the first len(query) sequences: weights (B, S) and their sum of the values."""
-    rows = attention.order[: len(query)]
+    rows = attention.order[: query.shape[0]]
     energy = (attention.keys[rows] + query[:, None]).tanh() @ attention.score
     padding = torch.arange(energy.shape[1], device=query.device) >= attention.lengths[rows, None].clamp(min=1)
     weights = energy.masked_fill(padding, -torch.inf).softmax(-1)
@@ -135,12 +135,12 @@ def scan(
     direction = -1 if reverse else 1
     outputs, weights = [], []
     for step in projected.split(sizes)[::direction]:
-        previous = state[: len(step)]
+        previous = state[: step.shape[0]]
         recurrent = F.linear(previous, weight, bias)
         attended, context = attend(recurrent[:, gates:], attention) if attention else (step[:, :0], 0.0)
         outputs.append(gru_step(step + context, recurrent[:, :gates], previous))
         weights.append(attended)
-        state = torch.cat([outputs[-1], state[len(step) :]])
+        state = torch.cat([outputs[-1], state[step.shape[0] :]])
     return torch.cat(outputs[::direction]), state, torch.cat(weights[::direction])
 
 

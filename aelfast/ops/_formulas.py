@@ -9,29 +9,36 @@ import torch
 from torch import Tensor
 
 from aelfast.kernels import reference
-from aelfast.kernels.interface import wide
+from aelfast.kernels.interface import Options, wide
 
 
-def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, scale: float = 1.0) -> Tensor:
-    return reference.logits(hidden.to(wide(hidden.dtype)), weight, bias, scale)
+def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, options: Options) -> Tensor:
+    return reference.logits(hidden.to(wide(hidden.dtype)), weight, bias, options)
+
+
+def checked_ids(ids: Tensor, words: int, ignore_index: int | None, _: str) -> Tensor:
+    """ONNX has no assertions, but its Gather and Scatter refuse an index that is too large."""
+    checked = ids.masked_fill(ids < 0, words)
+    return checked if ignore_index is None else checked.masked_fill(ids == ignore_index, -1)
 
 
 def soft_embed(
-    hidden: Tensor, weight: Tensor, embedding: Tensor, bias: Tensor | None, scale: float, dtype: torch.dtype
+    hidden: Tensor,
+    weight: Tensor,
+    embedding: Tensor,
+    bias: Tensor | None,
+    options: Options,
+    dtype: torch.dtype,
 ) -> tuple[Any, ...]:
-    logits = _logits(hidden, weight, bias, scale)
+    logits = _logits(hidden, weight, bias, options)
     return (logits.softmax(1) @ embedding.to(logits.dtype)).to(dtype), None, None, logits.argmax(1), None
-
-
-def checked_target(target: Tensor, words: int, ignore_index: int) -> Tensor:
-    """ONNX has no assertions, but its Gather refuses an index of `words` or more."""
-    return target.masked_fill(target < 0, words).masked_fill(target == ignore_index, -1)
 
 
 def cross_entropy(
     hidden: Tensor,
     weight: Tensor,
     bias: Tensor | None,
+    options: Options,
     target: Tensor,
     row_weight: Tensor,
     smoothing: float,
@@ -39,22 +46,27 @@ def cross_entropy(
     *_: Any,
 ) -> tuple[Any, ...]:
     # The exporter takes F.cross_entropy's result for a scalar, whatever the reduction.
-    log_probs = _logits(hidden, weight, bias).log_softmax(1)
-    losses = -log_probs.gather(1, target.clamp(min=0)[:, None])[:, 0]
+    every = _logits(hidden, weight, bias, options).log_softmax(1)
+    losses = -every.gather(1, target.clamp(min=0)[:, None])[:, 0]
     if smoothing:
-        losses = (1 - smoothing) * losses - smoothing * log_probs.mean(1)
+        losses = (1 - smoothing) * losses - smoothing * every.mean(1)
     losses = losses.masked_fill(target < 0, 0) * row_weight
     return losses.sum() if summed else losses, None, None, None
 
 
-def topk(hidden: Tensor, weight: Tensor, bias: Tensor | None, k: int) -> tuple[Tensor, Tensor]:
-    return _logits(hidden, weight, bias).log_softmax(1).topk(k)
+def log_probs(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, options: Options, target: Tensor
+) -> tuple[Any, ...]:
+    return *reference.log_probs(hidden.to(wide(hidden.dtype)), weight, bias, target, options), None, None
+
+
+def topk(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, options: Options, k: int
+) -> tuple[Tensor, Tensor]:
+    return _logits(hidden, weight, bias, options).log_softmax(1).topk(k)
 
 
 def sample(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, scale: float, uniform: Tensor
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, options: Options, uniform: Tensor
 ) -> tuple[Tensor, Tensor]:
-    log_probs = _logits(hidden, weight, bias, scale).log_softmax(1)
-    mass = log_probs.exp().to(uniform.dtype).cumsum(1)
-    ids = (mass[:, :-1] <= uniform[:, None] * mass[:, -1:]).sum(1)
-    return log_probs.gather(1, ids[:, None])[:, 0], ids
+    return reference.draw(_logits(hidden, weight, bias, options), uniform)

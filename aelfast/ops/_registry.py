@@ -8,7 +8,9 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from aelfast.kernels import exporting
 from aelfast.kernels.interface import Gradients, Options, wide
+from aelfast.ops import _formulas
 
 _LIBRARY = torch.library.Library("aelfast", "FRAGMENT")
 _PLAIN = Tensor, nn.Parameter
@@ -50,11 +52,13 @@ class Op:
         _LIBRARY.define(name + self._schema(kernel), tags=torch.Tag.pt2_compliant_tag)
         _LIBRARY.impl(name, partial(self._filled, kernel), "CompositeExplicitAutograd")
         torch.library.register_fake(f"aelfast::{name}", partial(self._filled, fake), lib=_LIBRARY)
-        self.kernel = kernel
+        self.name, self.kernel = name, kernel
         self.registered = self.recorded = getattr(torch.ops.aelfast, name).default
 
     def __call__(self, *args: Any) -> Any:
         if not is_plain(*args):
+            if exporting.to_onnx():
+                return getattr(_formulas, self.name)(*args)
             return self.registered(*self._spread(args))
         if torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
             return self.recorded(*args)
