@@ -53,7 +53,9 @@ class Bot:
         self.codec = run.codec()
         self.networks = _load_networks(run, self.codec).to(device).eval().requires_grad_(False)
         self.precision = kernels.precision(device)
-        self.tolerance = None if run.config.machine.precision == "float32" else kernels.tolerance(device)
+        machine = run.config.machine
+        tolerance = None if machine.precision == "float32" else kernels.tolerance(device)
+        self.tolerance = tolerance if machine.int8 else 0.0
         models = self.networks.generator, self.networks.language_model
         self._decoder = Decoder(*models, self.precision, self.networks.matcher, self.tolerance)
         self._random = np.random.default_rng(self.decoding.seed)
@@ -173,7 +175,7 @@ def _override(config: DecodeConfig, settings: dict[str, Any]) -> DecodeConfig:
     if unknown := sorted(settings.keys() - set(names)):
         raise UserError(f"{unknown[0]} is not a decoding setting; they are {', '.join(names)}")
     # Whoever asks for a temperature or a beam expects it to take effect, whichever way the run decodes.
-    sampling, searching = settings.keys() & {"temperature", "top_k"}, settings.keys() & {"beam"}
+    sampling, searching = settings.keys() & {"temperature", "top_k", "top_p"}, settings.keys() & {"beam"}
     others = sampling | {name for name in _NOT_RERANKING if settings.get(name)}
     if reranking := {
         name for name in RERANKING if name in settings and (name != "best_of" or settings[name])

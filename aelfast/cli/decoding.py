@@ -10,6 +10,7 @@ _FLAGS = {
     "n_best": (int, "pick each reply at random from the N best"),
     "temperature": (float, "sample, with the logits divided by X"),
     "top_k": (int, "sample among the N likeliest words"),
+    "top_p": (float, "sample among the fewest likeliest words that hold X of the probability"),
     "noise_variance": (float, "add normal noise to the output layer's input; Xu et al. use 0.1"),
     "seed": (int, "the seed of samples, noise and random picks"),
     "min_length": (int, "the fewest units in a reply"),

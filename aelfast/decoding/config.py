@@ -15,7 +15,7 @@ Temperature = Annotated[float, Range(0.001, 1000)]
 # The settings of reranking alone.
 RERANKING = ("best_of", "best_of_temperature", "guidance", "copy_weight", "matcher_weight", "echo_penalty")
 # At their defaults, these do nothing.
-_OPTIONAL = ("noise_variance",)
+_OPTIONAL = ("top_p", "noise_variance")
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,8 @@ class DecodeConfig(Checked):
     temperature: Temperature = 1.0
     # Sample among this many likeliest words; 0 means all.
     top_k: Count = 0
+    # Then among the fewest likeliest that hold this share of the probability.
+    top_p: Annotated[float, Range(0.001, 1)] = 1.0
     # Of Xu et al.'s z: normal noise on the output layer's input, fresh at each step. The paper's is 0.1.
     noise_variance: Annotated[float, Range(0, 100)] = 0.0
     seed: Annotated[int, Range(0)] = 0

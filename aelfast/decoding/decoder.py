@@ -34,7 +34,7 @@ class Decoder:
         matcher: Matcher | None = None,
         tolerance: float | None = None,
     ) -> None:
-        self.matcher = matcher
+        self.matcher, self.tolerance = matcher, tolerance
         models = [generator] if language_model is None else [generator, language_model]
         self.device_type = generator.projection.weight.device.type
         self.tables = Tables(models, [model.frozen_output(dtype, tolerance) for model in models])
@@ -48,7 +48,7 @@ class Decoder:
     def _reranker(self) -> Reranker:
         if self.matcher is None:
             raise UserError("decoding.best_of needs a matcher, which gan-ael trains")
-        return Reranker(self.tables, self.matcher)
+        return Reranker(self.tables, self.matcher, self.tolerance)
 
     def n_best(
         self, queries: Tokens, config: DecodeConfig, random: np.random.Generator

@@ -26,11 +26,12 @@ MATCHED_WORDS, COPIED_WORDS = 64, 16
 class Reranker:
     """For a generator and a `matcher` whose weights no longer change."""
 
-    def __init__(self, tables: Tables, matcher: Matcher) -> None:
+    def __init__(self, tables: Tables, matcher: Matcher, tolerance: float | None = None) -> None:
         self.tables, self.matcher = tables, matcher
         # The softmax's bias starts at each word's log frequency, and stays near it.
         self.prior = tables.models[0].projection.bias.detach().log_softmax(0)
-        self.directions = freeze(F.normalize(matcher.replies), self.prior, tables.outputs[0].weight.dtype)
+        dtype = tables.outputs[0].weight.dtype
+        self.directions = freeze(F.normalize(matcher.replies), self.prior, dtype, tolerance)
 
     def n_best(self, queries: Tokens, config: DecodeConfig) -> list[list[Hypothesis]]:
         """For each query, the `config.n_best` best distinct samples, best first.
@@ -38,7 +39,7 @@ class Reranker:
         A query's random numbers follow from its own ids, so it gets the same replies in any batch.
         """
         count = max(config.best_of, config.n_best)
-        sampling = replace(config, n_best=count, temperature=config.best_of_temperature, top_k=0)
+        sampling = replace(config, n_best=count, temperature=config.best_of_temperature, top_k=0, top_p=1.0)
         asked = [ids[:n] for ids, n in zip(queries.ids.tolist(), queries.lengths.tolist(), strict=True)]
         scorer, vectors = Scorer(self.tables, queries, sampling), self.matcher.encode_queries(queries.ids)
         guide = Guide(scorer, *self.boosts(queries.ids, vectors, config))

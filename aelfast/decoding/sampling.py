@@ -1,12 +1,15 @@
-"""Temperature and top-k sampling over a batch of queries."""
+"""Temperature, top-k and top-p sampling over a batch of queries."""
 
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 
 from aelfast.decoding.guidance import Guide
 from aelfast.decoding.rules import Hypothesis, banned_words, best_words, blocked_words
 from aelfast.decoding.scorer import Scorer
+from aelfast.kernels import reference
+from aelfast.kernels.interface import Options
 from aelfast.text.vocabulary import END
 
 
@@ -31,7 +34,9 @@ def sample(
             draws = zip(streams, np.bincount(slots // n), strict=False)
             uniforms = np.concatenate([stream.random((rows, 3 if guide else 2)) for stream, rows in draws])
             if config.top_k:
-                log_probs, words = _among_best(scorer, replies, uniforms)
+                log_probs, words = _among_best(scorer, replies, uniforms[:, 0])
+            elif config.top_p < 1:
+                log_probs, words = scorer.draw(uniforms[:, 0], _forbidden(scorer, replies))
             else:
                 log_probs, words = scorer.draw(uniforms[:, 0], banned_words(length, config))
                 if guide:
@@ -51,26 +56,29 @@ def sample(
     return [[found[slot] for slot in range(q * n, q * n + n) if slot in found] for q in range(len(streams))]
 
 
+def _forbidden(scorer: Scorer, replies: np.ndarray) -> np.ndarray:
+    """(R, K): all the ids that may not follow each of `replies` (R, T)."""
+    banned = np.tile(banned_words(replies.shape[1], scorer.config), (len(replies), 1))
+    return np.hstack([banned, blocked_words(replies, scorer)])
+
+
 def _redraw_blocked(
     scorer: Scorer, replies: np.ndarray, uniform: np.ndarray, log_probs: np.ndarray, words: np.ndarray
 ) -> None:
     """Replace, in place, the `words` (R,) that may not follow their `replies`, and their `log_probs`."""
-    banned, blocked = banned_words(replies.shape[1], scorer.config), blocked_words(replies, scorer)
-    # A sweep has one bias for all rows, so a row that drew one of its blocked words draws again, alone and
-    # without them. The two draws together follow the distribution over the allowed words exactly.
-    for row in np.flatnonzero((words[:, None] == blocked).any(1)):
-        alone = slice(row, row + 1)
-        log_probs[alone], words[alone] = scorer.draw(uniform, np.append(banned, blocked[row]), alone)
+    # Packed tables take no bans that differ by row, so only the rows that drew a blocked word get theirs, in
+    # a second draw. The two draws together follow the distribution over the allowed words exactly.
+    if len(rows := np.flatnonzero((words[:, None] == blocked_words(replies, scorer)).any(1))):
+        log_probs[rows], words[rows] = scorer.draw(uniform[rows], _forbidden(scorer, replies[rows]), rows)
 
 
-def _among_best(scorer: Scorer, replies: np.ndarray, uniforms: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    config, rows = scorer.config, np.arange(len(replies))
+def _among_best(scorer: Scorer, replies: np.ndarray, uniform: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Asking for a few more words and dropping the forbidden ones keeps the packed tables in use."""
+    config = scorer.config
     scores, words = best_words(scorer, replies, config.top_k)
     kept = (scores > -np.inf).cumsum(1) <= config.top_k
-    logits = np.where(kept, scores.astype(np.float64), -np.inf) / config.temperature
+    logits = torch.from_numpy(np.where(kept, scores.astype(np.float64), -np.inf))
+    logits = reference.transform(logits, Options(1 / config.temperature, top_p=config.top_p))
     # A row with no word left comes out as NaN, and is dropped.
-    with np.errstate(invalid="ignore"):
-        log_probs = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
-    mass = np.exp(log_probs).cumsum(1)
-    picks = (mass > uniforms[:, :1] * mass[:, -1:]).argmax(1)
-    return log_probs[rows, picks], words[rows, picks]
+    log_probs, picks = reference.draw(logits, torch.from_numpy(uniform))
+    return log_probs.numpy(), words[np.arange(len(words)), picks.numpy()]

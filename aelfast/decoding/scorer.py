@@ -99,13 +99,19 @@ class Scorer:
         return scores, words
 
     def draw(
-        self, uniform: np.ndarray, banned: np.ndarray, rows: slice = slice(None)
+        self, uniform: np.ndarray, banned: np.ndarray, rows: np.ndarray | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Log-probabilities and ids drawn for `rows` from the tempered softmax of the words not `banned`."""
-        features, output = self._layer()
-        numbers, temperature = self._tensor(uniform[rows]), self.config.temperature
+        """Log-probabilities and ids, drawn for all rows or for `rows` (R,) by their `uniform` numbers.
+
+        The `banned` words are the same for all (K,), or each row's own (R, K).
+        """
+        (features, output), config = self._layer(), self.config
         log_probs, words = output.sample(
-            features[rows], temperature=temperature, uniform=numbers, banned=banned.tolist()
+            features if rows is None else features[self._tensor(rows)],
+            temperature=config.temperature,
+            banned=banned.tolist() if banned.ndim == 1 else self._tensor(banned),
+            top_p=config.top_p,
+            uniform=self._tensor(uniform),
         )
         return log_probs.cpu().numpy(), words.cpu().numpy()
 

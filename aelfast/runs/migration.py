@@ -34,6 +34,7 @@ ADDED: dict[int, dict[str, Any]] = {
         "model.matcher": False,
         "decoding.best_of": 0,
         "decoding.noise_variance": 0.0,
+        "decoding.top_p": 1.0,
         # Without a matcher, the rest have no effect.
         "model.matcher_size": 256,
         **flatten(asdict(MatcherConfig()), "matcher."),

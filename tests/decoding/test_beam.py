@@ -133,6 +133,7 @@ def test_mmi_does_not_stop_while_a_score_can_rise():
         {"mmi_weight": 0.5, "no_repeat_ngram": 2},
         {"sample": True, "no_repeat_ngram": 1},
         {"sample": True, "top_k": 4, "temperature": 2.0},
+        {"sample": True, "top_p": 0.9, "no_repeat_ngram": 2},
         {"n_best": 4, "noise_variance": 1.0},
         {"sample": True, "noise_variance": 1.0},
     ],
@@ -170,7 +171,9 @@ def test_a_pick_is_even_or_by_probability(weighted, share):
     assert sum(reply.ids == [4] for reply in picks) / 1000 == pytest.approx(share, abs=0.05)
 
 
-@pytest.mark.parametrize("settings", [{}, {"sample": True}, {"sample": True, "top_k": 2}])
+@pytest.mark.parametrize(
+    "settings", [{}, {"sample": True}, {"sample": True, "top_k": 2}, {"sample": True, "top_p": 0.5}]
+)
 def test_rules_that_leave_no_reply_and_broken_weights_are_errors(settings):
     model, queries = plain.networks("gru", vocabulary=6).generator, plain.tokens([2], vocabulary=6)
     with pytest.raises(UserError, match="no reply"):

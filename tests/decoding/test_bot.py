@@ -14,11 +14,14 @@ import torch
 from torch.utils.data import DataLoader
 
 import aelfast
+from aelfast import kernels
 from aelfast.cli import main
 from aelfast.decoding import Decoder
 from aelfast.errors import UserError
 from aelfast.text.batches import Batch
 from tests.helpers import PAIRS, train_tiny
+from tests.paths import start_counting
+from tests.training.test_packing import PAIRS as MANY_WORDS
 
 QUERIES = [query for query, _ in PAIRS[::13]]
 
@@ -160,6 +163,23 @@ def test_one_line_out_for_each_line_in(command, name):
     status, lines, _ = command(name, "\ufeffhi\r\n\r\nbye\u2028now".encode())
     assert status == 0
     assert [bool(line) for line in lines] == [True, False, True]
+
+
+def test_top_p_and_noise_have_flags_and_top_p_turns_sampling_on(command, run):
+    text, bot = "\n".join(QUERIES).encode(), aelfast.load(run)
+    nucleus, noisy = (
+        command("generate", text, *flag)[1] for flag in (["--top-p=.99"], ["--noise-variance=9"])
+    )
+    assert nucleus == bot.reply(QUERIES, sample=True, top_p=0.99, seed=0) != bot.reply(QUERIES)
+    assert noisy == bot.reply(QUERIES, noise_variance=9, seed=0) != bot.reply(QUERIES)
+
+
+def test_a_run_without_int8_packs_nothing(tmp_path):
+    settings = {"machine.int8": False, "text.min_count": 1, "decoding.max_length": 3}
+    bot = aelfast.load(train_tiny(tmp_path, "gan-ael", steps=1, pairs=MANY_WORDS, settings=settings), "cpu")
+    start_counting()
+    assert bot.decoding.best_of and bot.reply([MANY_WORDS[0][0]])
+    assert not (kernels.native.INT8 + kernels.native.FALLBACK) and "int8" not in bot.describe()
 
 
 def test_generate_reads_a_file_in_any_encoding_with_the_given_flags(command, run, tmp_path):

@@ -20,8 +20,9 @@ def distribution(scores, permitted, config, ids=()):
     ranked = sorted(enumerate(scores(ids)), key=lambda option: -option[1])
     options = [option for option in ranked if permitted(ids, option[0], config)][: config.top_k or None]
     odds = (torch.tensor([score for _, score in options]) / config.temperature).softmax(0).tolist()
-    replies = {}
-    for (word, _), p in zip(options, odds, strict=True):
+    odds = [p for place, p in enumerate(odds) if config.top_p == 1 or sum(odds[:place]) < config.top_p]
+    odds, replies = [p / sum(odds) for p in odds], {}
+    for (word, _), p in zip(options, odds, strict=False):
         rest = {ids: 1.0} if word == END else distribution(scores, permitted, config, (*ids, word))
         replies |= {reply: p * q for reply, q in rest.items()}
     return replies
@@ -52,6 +53,8 @@ def assert_follows(samples, probabilities):
         {},
         {"temperature": 2.0, "min_length": 0},
         {"top_k": 3, "temperature": 1.5, "no_repeat_ngram": 1},
+        {"top_p": 0.7, "temperature": 3.0, "no_repeat_ngram": 1},
+        {"top_p": 0.8, "top_k": 4, "temperature": 3.0, "mmi_weight": 0.5},
         {"no_repeat_ngram": 1, "min_length": 2},
         {"mmi_weight": 0.8, "mmi_words": 1},
     ],
@@ -72,7 +75,7 @@ def test_samples_follow_the_seed_and_top_one_is_greedy():
         return [found[0].ids for found in decode(model, queries, replace(config, **settings))]
 
     assert replies(seed=1) == replies(seed=1) != replies(seed=2)
-    assert replies(top_k=1) == replies(sample=False, beam=1)
+    assert replies(top_k=1) == replies(top_p=0.001) == replies(sample=False, beam=1)
 
 
 def on_policy(ids, word, config):
