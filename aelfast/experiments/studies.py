@@ -50,6 +50,8 @@ _PATIENT = ("ael.min_steps", 2000), ("ael.validate_every", 200)
 _WITHOUT_AEL = ("stages", ["mle", "matcher", "ael"]), ("ael.adversarial_weight", 0), ("ael.matcher_weight", 0)
 # Xu et al. search, so their studies leave the matcher out.
 _BY_BEAM = (("stages", ["mle", "discriminator", "ael"]),)
+# The discriminator is then all that moves the generator from its start, and no guard hides the outcome.
+_ADVERSARIAL_ONLY = (*_BY_BEAM, ("ael.search_weight", 0), ("ael.guard", False))
 
 _KIMS_STAGES = ("mimic", "lm_pretraining", "mle")
 _FIXED_RATE = tuple((f"{stage}.decay", 0) for stage in _KIMS_STAGES)
@@ -85,7 +87,7 @@ STUDIES = {
         {_MLE: System(_MLE)}
         | {
             f"windows-{'-'.join(map(str, windows))}": System(
-                _PAPER, _MLE, (*_PATIENT, ("model.windows", windows))
+                "gan-ael", _MLE, (*_ADVERSARIAL_ONLY, ("model.windows", windows))
             )
             for windows in ([1], [1, 2], [1, 2, 3], [1, 2, 3, 4])
         },
