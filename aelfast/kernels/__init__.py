@@ -96,12 +96,11 @@ def cudnn_is_faster(data: Tensor, hidden: int) -> bool:
 def takes_rollout(
     device: torch.device, dtype: torch.dtype, hidden: int, embedding_width: int, options: Options = PLAIN
 ) -> bool:
-    if not options.only_scales:
-        return False
     if _native(device, dtype):
         return True
     return (
-        _cuda(device, dtype, health.SWEEPS)
+        options.only_scales
+        and _cuda(device, dtype, health.SWEEPS)
         and _rollout_fits(device.index, dtype, operator.index(hidden), operator.index(embedding_width))
         and _works(health.ROLLOUT, device.index)
     )

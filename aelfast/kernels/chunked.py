@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from aelfast.kernels import reference
-from aelfast.kernels.interface import Gradients, LogProbs, Options, Soft, Tables, wide
+from aelfast.kernels.interface import Gradients, LogProbs, Options, Soft, Tables, rounded, wide
 
 BLOCK_LOGITS = 1 << 23
 _NO_MASS = -1000.0  # Its exp is 0, and unlike -inf it gives 0 when multiplied by that.
@@ -89,11 +89,6 @@ class _LinearGradients:
             d_bias += d_logits.sum(0)
 
 
-def _rounded(gradients: Gradients, inputs: Gradients) -> Gradients:
-    pairs = zip(gradients, inputs, strict=True)
-    return tuple(None if total is None or like is None else total.to(like.dtype) for total, like in pairs)
-
-
 @_without_autocast
 def soft_embed(hidden: Tensor, tables: Tables) -> Soft:
     embedding = _factor(tables.embedding, hidden.dtype)
@@ -125,7 +120,7 @@ def soft_embed_backward(
             gains.scatter_(1, soft.top[rows, None], -(grad[rows] * soft.offset[rows]).sum(1, keepdim=True))
             linear.add(rows, gains.mul_(probabilities).mul_(slope))
     d_hidden, d_weight, d_bias = linear.sums
-    return _rounded((d_hidden, d_weight, d_embedding, d_bias), (hidden, *tables[:3]))
+    return rounded((d_hidden, d_weight, d_embedding, d_bias), (hidden, *tables[:3]))
 
 
 @_without_autocast
@@ -209,7 +204,7 @@ def log_probs_backward(
         at_target = of_target.exp() * (c - b * (of_target.clamp(min=_NO_MASS) + entropy))
         d_logits = every.exp().mul_(every.add_(entropy).mul_(-b).add_(c - a))
         linear.add(rows, d_logits.scatter_(1, wanted, at_target - a * of_target.expm1()).mul_(slope))
-    return _rounded(linear.sums, (hidden, weight, bias))
+    return rounded(linear.sums, (hidden, weight, bias))
 
 
 @_without_autocast

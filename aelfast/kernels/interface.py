@@ -24,6 +24,12 @@ def wide(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
+def rounded(gradients: Gradients, inputs: Gradients) -> Gradients:
+    """Each of the wide `gradients` in its input's dtype."""
+    pairs = zip(gradients, inputs, strict=True)
+    return tuple(None if total is None or like is None else total.to(like.dtype) for total, like in pairs)
+
+
 class Options(NamedTuple):
     """What turns hidden @ weight.T + bias into the logits of a softmax: see `reference.transform`.
 

@@ -42,9 +42,17 @@ struct Matrix {
   }
 };
 
+// With the `Options` but top_p. `seeds` and `banned` have a row for each hidden row, or are absent.
 struct Projection {
   Matrix weight, bias;
-  float scale;
+  float scale, softcap = 0;
+  Matrix seeds = {}, banned = {};
+
+  // For the hidden rows that select(matrix) takes.
+  template <class F>
+  AELFAST_INLINE Projection for_rows(F select) const {
+    return {weight, bias, scale, softcap, select(seeds), select(banned)};
+  }
 };
 
 struct Tables {
@@ -54,6 +62,10 @@ struct Tables {
 
 struct Soft {
   Matrix expected, offset, top, lse;
+};
+
+struct LogProbs {
+  Matrix of_target, entropy, lse, top, of_top;
 };
 
 // An absent matrix is a gradient that nobody asked for.
@@ -108,7 +120,8 @@ struct Pack {
 };
 
 // How much of a call's work took the 8-bit path, and how much fell back to the exact one. The unit is a row, or in
-// cross_entropy a tile of words against a block of rows. Both are 0 where that path does not apply.
+// cross_entropy and log_probs_backward a tile of words against a block of rows. Both are 0 where that path does
+// not apply.
 struct Paths {
   Index int8 = 0, fallback = 0;
 
@@ -121,8 +134,14 @@ struct Kernels {
   void (*soft_embed_backward)(int threads, Matrix hidden, Tables, Soft, Matrix grad, Gradients, Matrix d_embedding);
   Paths (*cross_entropy)(int threads, Matrix hidden, Projection, Matrix target, Matrix row_weight, float smoothing,
                          bool int8, Matrix loss, Matrix lse, Gradients);
+  void (*log_probs)(int threads, Matrix hidden, Projection, Matrix target, LogProbs);
+  // `upstream` holds the gradients of the first three fields.
+  Paths (*log_probs_backward)(int threads, Matrix hidden, Projection, Matrix target, LogProbs, LogProbs upstream,
+                              bool int8, Gradients);
   void (*topk)(int threads, Matrix hidden, Projection, Matrix log_probs, Matrix ids);
   void (*sample)(int threads, Matrix hidden, Projection, Matrix uniform, Matrix log_probs, Matrix ids);
+  void (*sample_nucleus)(int threads, Matrix hidden, Projection, double top_p, Matrix uniform, Matrix log_probs,
+                         Matrix ids);
   void (*scan)(int threads, Matrix projected, Matrix sizes, Matrix state, Matrix weight, Matrix bias, bool reverse,
                Attention, Scan);
   // `upstream` holds the gradients of outputs, last and weights.

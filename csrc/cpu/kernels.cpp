@@ -7,6 +7,7 @@
 #include "sweeps/choose.h"
 #include "sweeps/cross_entropy.h"
 #include "sweeps/few_rows.h"
+#include "sweeps/log_probs.h"
 
 namespace aelfast {
 namespace {
@@ -14,8 +15,8 @@ namespace {
 // clang-format off
 template <class E>
 constexpr Kernels kKernels = {
-    soft_embed<E>, soft_embed_backward<E>, cross_entropy<E>, topk<E>, sample<E>, scan<E>, scan_backward<E>,
-    rollout<E>, rollout_backward<E>, linear<E>, scaled, adam_rows,
+    soft_embed<E>, soft_embed_backward<E>, cross_entropy<E>, log_probs<E>, log_probs_backward<E>, topk<E>, sample<E>,
+    sample_nucleus<E>, scan<E>, scan_backward<E>, rollout<E>, rollout_backward<E>, linear<E>, scaled, adam_rows,
     few_soft_embed, few_soft_embed_backward, few_cross_entropy,
 #ifdef AELFAST_INT8
     pack_layout, quantize, packed_embed, packed_embed_backward, packed_loss, packed_topk, packed_sample,

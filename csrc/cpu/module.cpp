@@ -106,7 +106,7 @@ class Reader {
           item.cast<std::tuple<uintptr_t, int, Index, Index, Index, py::handle>>();
       return {(char*)address, DType(dtype), rows, cols, stride};
     } else if constexpr (std::is_same_v<T, Projection>) {
-      return {read<Matrix>(), read<Matrix>(), read<float>()};
+      return {read<Matrix>(), read<Matrix>(), read<float>(), read<float>(), read<Matrix>(), read<Matrix>()};
     } else if constexpr (std::is_same_v<T, Tables>) {
       return {read<Projection>(), read<Matrix>()};
     } else {
@@ -161,8 +161,11 @@ PYBIND11_MODULE(_cpu, module) {
       .def("soft_embed", method(&Kernels::soft_embed))
       .def("soft_embed_backward", method(&Kernels::soft_embed_backward))
       .def("cross_entropy", method(&Kernels::cross_entropy))
+      .def("log_probs", method(&Kernels::log_probs))
+      .def("log_probs_backward", method(&Kernels::log_probs_backward))
       .def("topk", method(&Kernels::topk))
       .def("sample", method(&Kernels::sample))
+      .def("sample_nucleus", method(&Kernels::sample_nucleus))
       .def("scan", method(&Kernels::scan))
       .def("scan_backward", method(&Kernels::scan_backward))
       .def("rollout", method(&Kernels::rollout))

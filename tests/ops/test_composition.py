@@ -56,9 +56,7 @@ class Recorder(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
-@every_kind
-def test_opcheck(default_device, kind):
-    subject, x = Subject(kind).to(default_device), rows(device=default_device)
+def opcheck(subject, x):
     with Recorder() as forward:
         output = subject(x)
     with Recorder() as backward:
@@ -72,6 +70,11 @@ def test_opcheck(default_device, kind):
     for op, args in backward.calls.items():
         with torch.no_grad():
             torch.library.opcheck(op, args, test_utils=("test_schema", "test_faketensor"))
+
+
+@every_kind
+def test_opcheck(default_device, kind):
+    opcheck(Subject(kind).to(default_device), rows(device=default_device))
 
 
 @every_kind

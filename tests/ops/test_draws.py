@@ -10,7 +10,7 @@ from aelfast.kernels import reference
 from aelfast.ops._options import gumbel_seeds
 from tests.accuracy import check_against_formula, error, problem
 from tests.ops.strategies import LAYOUTS, PROBLEMS, spread
-from tests.ops.test_options import logits, shaping_of
+from tests.ops.test_options_accuracy import logits, shaping_of
 
 CPU = torch.device("cpu")
 CHOOSING = spread(

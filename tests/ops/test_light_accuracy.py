@@ -7,6 +7,7 @@ import torch.nn.functional as F
 import aelfast
 from aelfast import kernels
 from tests.accuracy import check_against_formula, error, with_gradients
+from tests.ops.test_options_accuracy import log_probs_formula
 from tests.paths import assert_int8, int8_share, multiplies_bf16_and_int8, start_counting
 from tests.tables import KINDS, make_tables
 
@@ -42,6 +43,18 @@ def test_any_tables(device, kind):
     if kind != "banned":
         check_against_formula(*losses(torch.randint(WORDS, (330,)), label_smoothing=0.3), inputs)
     assert_int8("cross_entropy", kind not in UNSUITED)
+
+
+@pytest.mark.parametrize("taken", [0, 1, slice(None)], ids=["log p", "entropy", "all three"])
+def test_log_probs(device, taken):
+    inputs, probabilities = problem("long-tailed", device, 130)
+    target = probabilities.multinomial(1)[:, 0]
+    check_against_formula(
+        lambda x, w, b: aelfast.linear_log_probs(x, w, target, b, temperature=0.8)[taken],
+        lambda *x: log_probs_formula(*x, target=target, temperature=0.8)[taken],
+        inputs,
+    )
+    assert_int8("log_probs_backward", taken != 1)
 
 
 def test_rare_words_get_gradients_without_a_bias(device):

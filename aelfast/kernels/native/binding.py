@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from aelfast.kernels.interface import Tables
+from aelfast.kernels.interface import Options, Tables
 from aelfast.kernels.packing import allows_int8
 
 # Imported after torch, so that it shares torch's OpenMP threads.
@@ -108,5 +108,11 @@ def column(tensor: Tensor) -> Matrix:
     return tensor.data_ptr(), _DTYPES[tensor.dtype], tensor.numel(), 1, 1, tensor
 
 
+def projection_fields(weight: Tensor, bias: Tensor | None, options: Options) -> tuple[Any, ...]:
+    scale, softcap, seeds, banned, _ = options
+    seed_column = None if seeds is None else column(seeds.contiguous())
+    return matrix(weight), row(bias), scale, softcap, seed_column, matrix(banned)
+
+
 def table_fields(tables: Tables) -> tuple[Any, ...]:
-    return matrix(tables.weight), row(tables.bias), tables.options.scale, matrix(tables.embedding)
+    return *projection_fields(tables.weight, tables.bias, tables.options), matrix(tables.embedding)

@@ -4,8 +4,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from aelfast.kernels.interface import COUNTED, Pack, Soft, Tables
-from aelfast.kernels.native.binding import Matrix, matrix, row, run, table_fields, workspace
+from aelfast.kernels.interface import COUNTED, Options, Pack, Soft, Tables
+from aelfast.kernels.native.binding import (
+    Matrix,
+    matrix,
+    projection_fields,
+    row,
+    run,
+    table_fields,
+    workspace,
+)
 from aelfast.kernels.native.sweeps import choices, empty_soft
 
 _WEIGHT_DISTANCES = 2  # A `Priority` of csrc/cpu/packed/proposal.h.
@@ -112,7 +120,7 @@ def soft_embed_backward(
 def _projection(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, scale: float, pack: Pack
 ) -> list[object]:
-    return [matrix(hidden), matrix(weight), row(bias), scale, *pack_fields(pack)]
+    return [matrix(hidden), *projection_fields(weight, bias, Options(scale)), *pack_fields(pack)]
 
 
 def cross_entropy(

@@ -30,6 +30,9 @@ class Running {
   Matrix before(const Matrix& m, const Matrix& first) const {
     return of(step_ ? m.slice((step_ - 1) * batch_, batch_) : first);
   }
+  Tables now(const Tables& tables) const {
+    return {tables.projection.for_rows([&](const Matrix& m) { return now(m); }), tables.embedding};
+  }
   Soft soft(const Trace& trace) const {
     return {now(trace.expected), now(trace.offset), now(trace.top), now(trace.lse)};
   }
@@ -93,7 +96,7 @@ Paths rollout(int threads, Matrix first_input, Matrix state, Cell cell, Tables t
 
     const Soft soft = running.soft(trace);
     record ? sweeps.forward(noisy, soft, record.slice(step * batch, batch))
-           : soft_embed<E>(threads, noisy, tables, soft);
+           : soft_embed<E>(threads, noisy, running.now(tables), soft);
     for (Index row = 0; row < running.count; ++row) {
       const Index top = soft.top.at<Index>(row);
       const float lse = soft.lse.at<float>(row);
@@ -128,7 +131,8 @@ Paths rollout_backward(int threads, Trace trace, Matrix state, Cell cell, Tables
     if (record)
       sweeps.backward(noisy, running.soft(trace), record.slice(step * batch, batch), d_output, d_noisy());
     else
-      soft_embed_backward<E>(threads, noisy, tables, running.soft(trace), d_output, {d_noisy(), {}, {}}, {});
+      soft_embed_backward<E>(threads, noisy, running.now(tables), running.soft(trace), d_output, {d_noisy(), {}, {}},
+                             {});
 
     const Matrix d_projected = running.now(to.projected), d_recurrent = running.now(to.recurrent);
     running.for_bands(threads, [&](Index part, Range band) {

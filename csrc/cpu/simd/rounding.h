@@ -10,8 +10,6 @@
 namespace aelfast {
 namespace {
 
-AELFAST_INLINE Vec absolute(Vec value) { return (Vec)((Bits)value & 0x7fffffff); }
-
 // value - floor(value).
 AELFAST_INLINE Vec fraction(Vec value) {
 #if defined(__AVX512F__)
@@ -57,17 +55,6 @@ AELFAST_INLINE float maximum(Vec value) {
   return _mm_max_ss(half, _mm_movehdup_ps(half))[0];
 #else
   return vmaxvq_f32(value);
-#endif
-}
-
-// A bit for each lane in which `value` is above `limit`.
-AELFAST_INLINE unsigned lanes_above(Vec value, Vec limit) {
-#if defined(__AVX512F__)
-  return _mm512_cmp_ps_mask(value, limit, _CMP_GT_OQ);
-#elif defined(__AVX2__)
-  return _mm256_movemask_ps((__m256)(value > limit));
-#else
-  return vaddvq_u32((uint32x4_t)((Bits)(value > limit) & Bits{1, 2, 4, 8}));
 #endif
 }
 

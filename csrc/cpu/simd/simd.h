@@ -107,6 +107,20 @@ AELFAST_INLINE Vec at_most(Vec ceiling, Vec value) {
 #endif
 }
 
+AELFAST_INLINE Vec absolute(Vec value) { return (Vec)((Bits)value & 0x7fffffff); }
+
+// A bit for each lane in which `value` is above `limit`.
+AELFAST_INLINE unsigned lanes_above(Vec value, Vec limit) {
+#if defined(__AVX512F__)
+  return _mm512_cmp_ps_mask(value, limit, _CMP_GT_OQ);
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps((__m256)(value > limit));
+#else
+  const Bits bits = (Bits)(value > limit) & Bits{1, 2, 4, 8};
+  return bits[0] + bits[1] + bits[2] + bits[3];
+#endif
+}
+
 AELFAST_INLINE float sum(Vec value) {
 #if defined(__AVX512F__)
   return _mm512_reduce_add_ps(value);

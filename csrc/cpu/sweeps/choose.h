@@ -1,7 +1,7 @@
 // Choosing words: the k likeliest, or one at random.
 #pragma once
 
-#include "sweeps/sweep.h"
+#include "sweeps/selection.h"
 
 namespace aelfast {
 namespace {
@@ -50,33 +50,16 @@ struct Best {
   }
 };
 
-// Sweeps a block of rows. Calls before(part, tile, first row, logits, maxima), then after(..., masses, sums).
-template <class E, class F, class G>
-void sweep(const Vocabulary& vocabulary, const Logits<E>& logits, const Softmax& softmax, F before, G after) {
-  parallel(vocabulary.threads, vocabulary.parts, [&](Index part) {
-    Prefetcher prefetcher;
-    float per_row[kGroup];
-    vocabulary.for_tiles(part, [&](const Tile& tile) {
-      const Left table = logits.open(part, tile);
-      for (Index group = 0; group < logits.groups(); ++group) {
-        const Scores scores = logits(part, tile, table, group, prefetcher);
-        scores.maxima(per_row);
-        before(part, tile, group * kGroup, scores, per_row);
-        softmax.absorb(part, tile, group * kGroup, scores, per_row);
-        after(part, tile, group * kGroup, scores, per_row);
-      }
-    });
-  });
-}
-
-constexpr auto kNothing = [](auto&&...) {};
+constexpr Index kMostInHeap = 128;  // For a larger k, selection is faster.
 
 template <class E>
 void topk(int threads, Matrix hidden, Projection projection, Matrix log_probs, Matrix ids) {
-  const Vocabulary vocabulary(threads, projection.weight.rows);
   const Index k = ids.cols;
-  for_blocks(hidden.rows, k > 1024 ? kLanes : kBlock, [&](Range block) {
-    const Logits<E> logits(vocabulary, vocabulary.parts, hidden.slice(block.first, block.count), projection);
+  if (k > kMostInHeap) return topk_by_selection<E>(threads, hidden, projection, log_probs, ids);
+  const Vocabulary vocabulary(threads, projection.weight.rows);
+  for_blocks(hidden.rows, kBlock, [&](Range block) {
+    const auto of = rows_in(block);
+    const Logits<E> logits(vocabulary, vocabulary.parts, of(hidden), projection.for_rows(of));
     const Softmax softmax(vocabulary.parts, block.count);
     const Buffer<Candidate> heaps(block.count * k, vocabulary.parts);
     const auto best = [&](Index part, Index row) { return Best{heaps(part) + row * k, k}; };
@@ -101,23 +84,6 @@ void topk(int threads, Matrix hidden, Projection projection, Matrix log_probs, M
   });
 }
 
-// Finds the entry at which the running sum of mass(i) passes `fraction` of the total, and turns `fraction` into
-// the place within that entry. An entry without mass is never found, unless all are so.
-template <class F>
-Index locate(Index count, double& fraction, F mass) {
-  double total = 0, before = 0;
-  for (Index i = 0; i < count; ++i) total += mass(i);
-  const double goal = fraction * total;
-  Index found = 0;
-  for (Index i = 0; i < count; ++i) {
-    const double mine = mass(i);
-    if (!(mine > 0)) continue;
-    found = i, fraction = (goal - before) / mine, before += mine;
-    if (before > goal) break;
-  }
-  return found;
-}
-
 // The sweep keeps each tile's mass. Only the tile that a row's random number falls in is formed again.
 template <class E>
 void sample(int threads, Matrix hidden, Projection projection, Matrix uniform, Matrix log_probs, Matrix ids) {
@@ -126,7 +92,8 @@ void sample(int threads, Matrix hidden, Projection projection, Matrix uniform, M
   };
   const Vocabulary vocabulary(threads, projection.weight.rows);
   for_blocks(hidden.rows, kBlock, [&](Range block) {
-    const Logits<E> logits(vocabulary, threads, hidden.slice(block.first, block.count), projection);
+    const auto of = rows_in(block);
+    const Logits<E> logits(vocabulary, threads, of(hidden), projection.for_rows(of));
     const Softmax softmax(vocabulary.parts, block.count);
     const Buffer<Mass> masses(block.count, vocabulary.tiles);
     sweep(vocabulary, logits, softmax, kNothing,

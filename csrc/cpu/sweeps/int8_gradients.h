@@ -43,7 +43,7 @@ class Int8Gradients {
     for (Index row = 0; row < x_.rows; row += kLanes) {
       const Summary& summary = cache.summary(tile.index, row / kGroup);
       const Vec factor = d_logits_.factor(summary, row), floor = absolute(load(d_logits_.floor + row));
-      const Vec most = absolute(factor) * summary.most(row % kGroup) + floor;
+      const Vec most = absolute(factor) * load(summary.most + row % kGroup) + floor;
       squares += most * (absolute(factor) * load(summary.sums + row % kGroup) + float(kTile) * floor);
       store(factors + row, factor), store(steps + row, at_least(splat(1e-30f), most) / 126);
     }

@@ -1,4 +1,4 @@
-// What the loss's first sweep over a block of rows leaves for the sweep that makes its gradients.
+// What a sweep over a block of rows leaves for `sum_gradients`.
 #pragma once
 
 #include "sweeps/sweep.h"
@@ -8,16 +8,13 @@ namespace {
 
 constexpr Index kCacheBytes = 96 << 20;
 
-// For each row of a group: the peak as it stood at a tile, that tile's largest logit, and the sum of its masses.
+// For each row of a group: the peak as it stood at a tile, and bounds on the size of that tile's masses and their sum.
 struct Summary {
-  float peaks[kGroup], maxima[kGroup], sums[kGroup];
-
-  AELFAST_INLINE Vec most(Index row) const {
-    return exp(load(maxima + row) - at_least(splat(kLowest), load(peaks + row)));
-  }
+  float peaks[kGroup], most[kGroup], sums[kGroup];
 };
 
-// For each tile and group, the masses exp(logit - peak) in the engine's dtype.
+// For each tile and group, the masses exp(logit - peak) in the engine's dtype. With room for fewer `tiles` than there
+// are, tile t takes the place of tile t - `tiles`.
 template <class E>
 class ProbabilityCache {
  public:
@@ -27,18 +24,24 @@ class ProbabilityCache {
   }
 
   ProbabilityCache(Index tiles, Index rows)
-      : groups_(chunks(rows, kGroup)),
+      : tiles_(tiles),
+        groups_(chunks(rows, kGroup)),
         stride_(smaller(kGroup, round_up(rows, kLanes * E::kPack))),
         masses_(kTile * stride_ / E::kPack, tiles * groups_),
         summaries_(1, tiles * groups_) {}
 
   Matrix masses(Index tile, Index group) const {
-    return {(char*)masses_(tile * groups_ + group), E::kDType, kTile, stride_, stride_};
+    return {(char*)masses_(tile % tiles_ * groups_ + group), E::kDType, kTile, stride_, stride_};
   }
-  Summary& summary(Index tile, Index group) const { return *summaries_(tile * groups_ + group); }
+  Summary& summary(Index tile, Index group) const { return *summaries_(tile % tiles_ * groups_ + group); }
+
+  void keep(Index tile, Index group, const Scores& scores) const {
+    const Matrix to = masses(tile, group);
+    pack_along<E>(scores.matrix(), (float*)to.data, to.stride / E::kPack);
+  }
 
  private:
-  const Index groups_, stride_;
+  const Index tiles_, groups_, stride_;
   const Buffer<float> masses_;
   const Buffer<Summary> summaries_;
 };

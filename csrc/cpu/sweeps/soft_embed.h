@@ -49,15 +49,19 @@ void embed_block(const Vocabulary& vocabulary, const Matrix& hidden, const Table
 }
 
 inline Soft slice(const Soft& soft, Range rows) {
-  const auto of = [&](const Matrix& m) { return m.slice(rows.first, rows.count); };
+  const auto of = rows_in(rows);
   return {of(soft.expected), of(soft.offset), of(soft.top), of(soft.lse)};
+}
+
+inline Tables slice(const Tables& tables, Range rows) {
+  return {tables.projection.for_rows(rows_in(rows)), tables.embedding};
 }
 
 template <class E>
 void soft_embed(int threads, Matrix hidden, Tables tables, Soft soft) {
   const Vocabulary vocabulary(threads, tables.embedding.rows);
   for_blocks(hidden.rows, kBlock, [&](Range block) {
-    embed_block<E>(vocabulary, hidden.slice(block.first, block.count), tables, slice(soft, block));
+    embed_block<E>(vocabulary, hidden.slice(block.first, block.count), slice(tables, block), slice(soft, block));
   });
 }
 
@@ -99,6 +103,7 @@ void embed_block_backward(int threads, const Matrix& hidden, const Tables& table
         for (Index row = 0; row < p.rows; ++row)
           if (const Index top = soft.top.at<Index>(first + row); tile.has(top))
             d.at(top - tile.words.first, row) = top_gain[first + row] * p.at(top - tile.words.first, row) * scale;
+        logits.transform.chain(part, d);
         projection.add(part, tile, group, d, prefetcher);
       }
     });
@@ -113,8 +118,9 @@ void soft_embed_backward(int threads, Matrix hidden, Tables tables, Soft soft, M
   if (to.weight || to.bias || d_embedding)
     return embed_block_backward<E>(threads, hidden, tables, soft, grad, to, d_embedding);
   for_blocks(hidden.rows, kBlock, [&](Range block) {
-    const auto of = [&](const Matrix& m) { return m.slice(block.first, block.count); };
-    embed_block_backward<E>(threads, of(hidden), tables, slice(soft, block), of(grad), {of(to.hidden), {}, {}}, {});
+    const auto of = rows_in(block);
+    embed_block_backward<E>(threads, of(hidden), slice(tables, block), slice(soft, block), of(grad),
+                            {of(to.hidden), {}, {}}, {});
   });
 }
 

@@ -3,104 +3,24 @@
 // softmax needs no shuffle and the table is multiplied where it lies.
 #pragma once
 
-#include "matmul/matmul.h"
-#include "simd/functions.h"
+#include "sweeps/transform.h"
 
 namespace aelfast {
 namespace {
 
-constexpr Index kTile = 160;       // Words. A group's scores then fit in L1.
-constexpr Index kBlock = 256;      // Rows that share one pass over the tables.
-constexpr Index kTailBlock = 128;  // The same over the tail of packed tables.
-constexpr Index kGroup = kPanel;
-
-// Cuts rows into blocks of about equal size, at most `most` and in whole groups.
-template <class F>
-void for_blocks(Index rows, Index most, F work) {
-  const Index unit = smaller(kGroup, most), blocks = chunks(chunks(rows, unit), most / unit);
-  for (Index block = 0; block < blocks; ++block) work(share(rows, block, blocks, unit));
-}
-
-struct Tile {
-  Index index;
-  Range words;
-  Range next;  // What this thread takes after it; may be empty.
-
-  bool has(Index word) const { return word >= words.first && word < words.end(); }
-  Matrix of(const Matrix& table) const { return table.slice(words.first, words.count); }
-  // The share of the next tile's rows to fetch during `step` of `steps`.
-  Matrix coming(const Matrix& table, Index step, Index steps) const {
-    const Range mine = share(next.count, step, steps);
-    return table.slice(next.first + mine.first, mine.count);
-  }
-};
-
-// How a vocabulary is split. It does not depend on the rows, so a row's bits are the same in any batch.
-struct Vocabulary {
-  int threads;
-  Index words, tiles, parts;
-  bool dealt = false;  // Whether tiles go round the threads in turn, and not in one run each.
-
-  Vocabulary(int threads, Index words)
-      : threads(threads), words(words), tiles(chunks(words, kTile)), parts(smaller(threads, tiles)) {}
-
-  Range words_of(Index index) const { return {index * kTile, smaller(kTile, words - index * kTile)}; }
-  Tile tile(Index index) const { return {index, words_of(index), {}}; }
-
-  template <class F>
-  void for_tiles(Index part, F work) const {
-    const Range mine = dealt ? Range{part, tiles - part} : share(tiles, part, parts);
-    for (Index index = mine.first, step = dealt ? parts : 1; index < mine.end(); index += step)
-      work(Tile{index, words_of(index), index + step < mine.end() ? words_of(index + step) : Range{}});
-  }
-};
-
-// A number for each row of a group.
-constexpr int kVectors = kGroup / kLanes;
-struct Lanes {
-  Vec v[kVectors];
-};
-
-// A number for each word of a tile and row of a group.
-struct Scores {
-  float* data;
-  Index words, rows;
-
-  Index lanes() const { return round_up(rows, kLanes); }
-  float& at(Index word, Index row) const { return data[word * kGroup + row]; }
-  Vec get(Index word, Index row) const { return load(&at(word, row)); }
-  void set(Index word, Index row, Vec value) const { store(&at(word, row), value); }
-  Matrix matrix() const { return {(char*)data, DType::f32, words, rows, kGroup}; }
-
-  // Calls work(word, row, v) for vector v of each word, in memory order, with v a constant after unrolling.
-  template <class F>
-  AELFAST_INLINE void each(F work) const {
-    const Index count = words, vectors = chunks(rows, kLanes);
-    for (Index w = 0; w < count; ++w)
-#pragma GCC unroll 4
-      for (int v = 0; v < kVectors; ++v)
-        if (v < vectors) work(w, v * kLanes, v);
-  }
-
-  // Each lane's largest number, NaN aside.
-  void maxima(float* to) const {
-    Lanes largest = {splat(-kInfinity)};
-    for (Vec& lane : largest.v) lane = largest.v[0];
-    each([&, self = *this](Index w, Index row, int v) { largest.v[v] = at_least(self.get(w, row), largest.v[v]); });
-    store(to, largest);
-  }
-};
-
-// (x @ table.T + bias) * scale, a tile and a group at a time, with scratch for each thread.
+// x @ table.T + bias under the options, a tile and a group at a time, with scratch for each thread.
 template <class E>
 class Logits {
  public:
   Logits(const Vocabulary& vocabulary, Index parts, const Matrix& x, const Projection& projection)
-      : projection_(projection),
+      : transform(vocabulary, parts, x.rows, projection),
+        projection_(projection),
         x_(vocabulary.threads, x, Sum::across),
         table_(left_size<E>(kTile, x.cols), parts),
         bias_(kTile, parts),
         scores_(kTile * kGroup, parts) {}
+
+  const Transform transform;
 
   Index groups() const { return x_.count; }
 
@@ -113,22 +33,22 @@ class Logits {
 
   Scores operator()(Index part, const Tile& tile, const Left& table, Index group, Prefetcher& prefetcher) const {
     prefetcher.want(tile.coming(projection_.weight, group, groups()));
-    return of(part, tile, table, x_[group], prefetcher);
+    return of(part, tile, table, x_[group], group * kGroup, prefetcher);
   }
 
   // For the one vector of rows that starts at `row`.
   Scores vector(Index part, const Tile& tile, Index row) const {
     Prefetcher nothing;
-    return of(part, tile, open(part, tile), x_[row / kGroup].columns(row % kGroup, kLanes), nothing);
+    return of(part, tile, open(part, tile), x_[row / kGroup].columns(row % kGroup, kLanes), row, nothing);
   }
 
  private:
-  Scores of(Index part, const Tile& tile, const Left& table, const Right& x, Prefetcher& prefetcher) const {
+  Scores of(Index part, const Tile& tile, const Left& table, const Right& x, Index first,
+            Prefetcher& prefetcher) const {
     const Scores scores = {scores_(part), tile.words.count, x.cols};
     matmul<E>(scores.words, table, x, {scores.data, kGroup, false, projection_.bias ? bias_(part) : nullptr},
               prefetcher);
-    if (const float scale = projection_.scale; scale != 1)
-      scores.each([=](Index w, Index row, int) { scores.set(w, row, scores.get(w, row) * scale); });
+    transform.apply(part, tile, first, scores);
     return scores;
   }
 
@@ -147,6 +67,8 @@ struct Peak {
   float lse() const { return peak + log_total(); }
 };
 
+constexpr auto kNothing = [](auto&&...) {};
+
 // The running Peak of each row, for each thread.
 class Softmax {
  public:
@@ -164,9 +86,11 @@ class Softmax {
 
   // Turns logits into exp(logit - peak), and a top word's into 0. `first` is the group's first row. When a row's
   // peak rises, calls overtaken(row, former top word, the factor by which earlier terms shrink).
-  // `maxima` comes from the scores, and is overwritten with each row's sum.
-  template <class F>
-  void absorb(Index part, const Tile& tile, Index first, const Scores scores, float* maxima, F overtaken) const {
+  // `maxima` comes from the scores, and is overwritten with each row's sum. Calls
+  // term(v, logit - peak, its exp) on vector v of each word.
+  template <class F = decltype(kNothing), class G = decltype(kNothing)>
+  void absorb(Index part, const Tile& tile, Index first, const Scores scores, float* maxima, F overtaken = kNothing,
+              G term = kNothing) const {
     Index* const top = top_(part) + first;
     float *const peak = peak_(part) + first, *const rest = rest_(part) + first;
     for (Index row = 0; row < scores.rows; ++row) {
@@ -183,16 +107,13 @@ class Softmax {
     Lanes shift = load<Lanes>(peak), total = {};
     for (Vec& lane : shift.v) lane = at_least(splat(kLowest), lane);
     scores.each([&](Index w, Index row, int v) {
-      const Vec mass = exp(scores.get(w, row) - shift.v[v]);
+      const Vec gap = scores.get(w, row) - shift.v[v], mass = exp(gap);
+      term(v, gap, mass);
       scores.set(w, row, mass);
       total.v[v] += mass;
     });
     store(maxima, total);
     for (Index row = 0; row < scores.rows; row += kLanes) store(rest + row, load(rest + row) + load(maxima + row));
-  }
-
-  void absorb(Index part, const Tile& tile, Index first, const Scores& scores, float* maxima) const {
-    absorb(part, tile, first, scores, maxima, [](Index, Index, float) {});
   }
 
   // The row's Peak over all threads. Calls each(part, its top word if another won or else -1, its terms' factor).
@@ -221,6 +142,25 @@ class Softmax {
   const Buffer<Index> top_;
   const Buffer<float> peak_, rest_;
 };
+
+// Sweeps a block of rows. Calls before(part, tile, first row, logits, maxima), then after(..., masses, sums).
+template <class E, class F, class G>
+void sweep(const Vocabulary& vocabulary, const Logits<E>& logits, const Softmax& softmax, F before, G after) {
+  parallel(vocabulary.threads, vocabulary.parts, [&](Index part) {
+    Prefetcher prefetcher;
+    float per_row[kGroup];
+    vocabulary.for_tiles(part, [&](const Tile& tile) {
+      const Left table = logits.open(part, tile);
+      for (Index group = 0; group < logits.groups(); ++group) {
+        const Scores scores = logits(part, tile, table, group, prefetcher);
+        scores.maxima(per_row);
+        before(part, tile, group * kGroup, scores, per_row);
+        softmax.absorb(part, tile, group * kGroup, scores, per_row);
+        after(part, tile, group * kGroup, scores, per_row);
+      }
+    });
+  });
+}
 
 // Runs work(row) for every row, on all threads if there are enough.
 template <class F>

@@ -42,7 +42,8 @@ def log_probs_formula(*inputs, target, **shaping):
     return every[range(len(target)), target], -(every.exp() * every).sum(1), scores.logsumexp(1)
 
 
-@given(PROBLEMS, LAYOUTS, SHAPING)
+# The error of a handful of 16-bit numbers says only which way one of them was rounded.
+@given(PROBLEMS.filter(lambda sizes: sizes["rows"] * sizes["width"] >= 16), LAYOUTS, SHAPING)
 def test_embedding(device, sizes, layout, drawn):
     shaping, gumbel = shaping_of(drawn), drawn["choice"] > 1
     noise = noise_of(1, (sizes["rows"],), sizes["words"], device) if gumbel else None
