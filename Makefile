@@ -35,7 +35,7 @@ bench: .venv/installed-dev
 
 # This one is for a machine with no network, so it uses the packages that are there.
 gpu-check:
-	$(PYTHON) tools/gpu_check.py $(PARTS)
+	$(PYTHON) -m tools.gpu_check $(PARTS) $(ARGS)
 
 gpu-kit: $(BIN)/pip
 	$(BIN)/python tools/gpu_kit.py $(CORPUS)

@@ -42,6 +42,7 @@ def lacking(name: str) -> str | None:
 class Build(build_ext):
     def run(self) -> None:
         self.unbuilt: dict[str, str] = {}
+        self.parallel = (os.cpu_count() or 1) >= 8  # Either module alone keeps fewer cores busy.
         super().run()
         # These paths are in the checkout if the install is editable, where an older build may lie.
         for name in self.unbuilt:

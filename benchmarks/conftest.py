@@ -1,6 +1,7 @@
 # ruff: noqa: E402
 import string
 from collections.abc import Iterator
+from contextlib import nullcontext
 from itertools import islice, product
 from pathlib import Path
 from typing import Any
@@ -17,8 +18,12 @@ from benchmarks import inputs, table
 from benchmarks.chart import HEADLINES
 from benchmarks.harness import Contest
 from benchmarks.inputs import Shape
+from benchmarks.turns import Turns
 
 _RECORDS: list[tuple[str, dict[str, Any]]] = []
+_TURNS = pytest.StashKey[Turns]()
+# Processes that take turns start on the rows that are slowest to set up, so as to wait for those just once.
+_SLOWEST = "test_step", "test_attention", "test_beam"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -29,17 +34,28 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         "--dtype", choices=["float32", "bfloat16", "float16"], help="default: bfloat16 if the hardware has it"
     )
     parser.addoption("--no-plain", action="store_true", help="do not time eager float32")
+    parser.addoption("--turns", type=Path, help="an empty folder, to share the rows with other processes")
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "headline: a row of the README's chart")
+    if folder := config.getoption("--turns"):
+        config.stash[_TURNS] = Turns(folder)
 
 
 @pytest.hookimpl(tryfirst=True)  # Before -m selects.
-def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     for item in items:
         if item.name in HEADLINES:
             item.add_marker("headline")
+    if _TURNS in config.stash:
+        items.sort(key=lambda item: (not item.name.startswith(_SLOWEST), item.name not in HEADLINES))
+
+
+@pytest.hookimpl(tryfirst=True)  # Before the fixtures.
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    if _TURNS in item.config.stash and not item.config.stash[_TURNS].claim(item.nodeid):
+        pytest.skip("another process has it")
 
 
 @pytest.fixture
@@ -63,10 +79,12 @@ def without_bfloat16(device: torch.device, dtype: torch.dtype) -> None:
 def contest(
     request: pytest.FixtureRequest, benchmark: Any, device: torch.device, dtype: torch.dtype
 ) -> Iterator[Contest]:
-    conditions.grow_heap()
+    if device.type == "cpu":
+        conditions.grow_heap()
     torch.manual_seed(0)
     torch.compiler.reset()  # Or a compiled rival would fall back to eager after a few shapes.
-    yield Contest(benchmark, device, dtype, not request.config.getoption("--no-plain"))
+    turns, with_plain = request.config.stash.get(_TURNS, None), not request.config.getoption("--no-plain")
+    yield Contest(benchmark, device, dtype, with_plain, turns.alone if turns else nullcontext)
     if "speedup" in benchmark.extra_info:
         _RECORDS.append((benchmark.name, benchmark.extra_info))
 

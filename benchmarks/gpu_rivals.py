@@ -9,11 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from aelfast.doctor.timing import Work
+from aelfast.doctor.timing import Work, seconds
 from benchmarks import stock
 
 GRAPHED = ", as a CUDA graph"
-MOST_GRAPHS = 4  # Each keeps its own memory.
+MOST_GRAPHS = 3  # Each keeps its own memory, so only the fastest go on to the race.
+FAR_BEHIND = 8  # A rival that takes this many times the best one's time is left out.
 
 
 def pad(tensor: Tensor, spare: int = 0) -> Tensor:
@@ -111,12 +112,9 @@ class Field(NamedTuple):
     notes: dict[str, Any]  # For the benchmark's record.
 
 
-def enter(
-    ours: Work, rivals: Mapping[str, Work], more: Mapping[str, Work], seconds: Callable[[Work], float]
-) -> Field:
-    """Add `more` to the rivals, and graphs of the fastest. One that cannot run is noted, not fatal."""
-    field, failures = dict(rivals), {}
-    times = {name: seconds(work) for name, work in rivals.items()}
+def enter(ours: Work, rivals: Mapping[str, Work], more: Mapping[str, Work], device: torch.device) -> Field:
+    """Add `more` to the rivals, and graphs of all that have a chance. One that cannot run is noted."""
+    field, times, failures = dict(rivals), {name: _rough(work, device) for name, work in rivals.items()}, {}
 
     @contextmanager
     def noting(name: str) -> Iterator[None]:
@@ -127,11 +125,23 @@ def enter(
 
     for name, work in more.items():
         with noting(name):
-            times[name], field[name] = seconds(work), work
-    for name in sorted(times, key=lambda name: times[name])[:MOST_GRAPHS]:
+            times[name], field[name] = _rough(work, device), work
+    behind = {name: taken * 1e3 for name, taken in times.items() if taken > FAR_BEHIND * min(times.values())}
+    field = {name: work for name, work in field.items() if name not in behind}
+    graphs: list[tuple[float, str, Work]] = []
+    for name, work in field.items():
         with noting(name + GRAPHED):
-            field[name + GRAPHED] = graphed(field[name])
-    without_graphs = min(times.values()) / seconds(ours)
+            graph = graphed(work)
+            graphs = sorted([*graphs, (_rough(graph, device), name + GRAPHED, graph)])[:MOST_GRAPHS]
+    ours()
     with noting("ours" + GRAPHED):
         ours = graphed(ours)
-    return Field(ours, field, {"could_not_run": failures, "speedup_without_graphs": without_graphs})
+    field |= {name: graph for _, name, graph in graphs}
+    return Field(ours, field, {"could_not_run": failures, "left_out_ms": behind})
+
+
+def _rough(work: Work, device: torch.device) -> float:
+    """The least of a few calls, which other work on the machine hardly moves."""
+    work()
+    first = seconds(work, device)
+    return min([first, *(seconds(work, device) for _ in range(min(5, int(0.15 / first))))])

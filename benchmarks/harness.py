@@ -4,7 +4,8 @@ import ctypes
 import platform
 import re
 from collections.abc import Callable, Mapping
-from functools import cache, partial
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from statistics import median
@@ -19,6 +20,11 @@ from aelfast.ops.linear import linear
 from benchmarks import gpu_rivals
 
 _PR_SET_THP_DISABLE = 41  # See prctl(2).
+GPU_BUDGET_DIVISOR = 5  # Its calls are a hundred times shorter.
+
+
+def _peak_budget(device: torch.device) -> float:
+    return 0.03 if device.type == "cuda" else 0.4
 
 
 @cache
@@ -27,14 +33,14 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     size = 8192 if device.type == "cuda" else 2048
     square = torch.randn(size, size, device=device).to(dtype)
     products = lambda: square @ square.T, lambda: linear(square, square)
-    return 2 * size**3 / min(alone(work, device) for work in products)
+    return 2 * size**3 / min(alone(work, device, _peak_budget(device)) for work in products)
 
 
 @cache
 def bandwidth(device: torch.device) -> float:
     """Bytes read a second."""
     data = torch.randn(1 << 27, device=device)
-    return data.nbytes / alone(data.sum, device)
+    return data.nbytes / alone(data.sum, device, _peak_budget(device))
 
 
 def peak_megabytes(work: Work, device: torch.device) -> float | None:
@@ -115,8 +121,16 @@ class Tally:
 class Contest:
     """The `contest` fixture."""
 
-    def __init__(self, benchmark: Any, device: torch.device, dtype: torch.dtype, with_plain: bool) -> None:
+    def __init__(
+        self,
+        benchmark: Any,
+        device: torch.device,
+        dtype: torch.dtype,
+        with_plain: bool,
+        turn: Callable[[], AbstractContextManager[None]] = nullcontext,
+    ) -> None:
         self.benchmark, self.device, self.dtype, self.with_plain = benchmark, device, dtype, with_plain
+        self.turn = turn
 
     def shortlist(self, heats: Mapping[str, Work]) -> list[str]:
         """The two fastest on a short form of work that is slow in full. A GPU has time for them all."""
@@ -143,17 +157,26 @@ class Contest:
         CUDA graphs.
         """
         device, eager, notes = self.device, {"ours": ours, **rivals}, {}
-        if device.type == "cuda" and on_gpu:
-            eager |= (more := on_gpu())
-            ours, rivals, notes = gpu_rivals.enter(ours, rivals, more, partial(alone, device=device))
-        result = race(ours, rivals, device, budget)
-        self.record(result, gpu_target if device.type == "cuda" and gpu_target else target, flops, traffic)
-        self.benchmark.extra_info.update(
-            speedup_over_plain=alone(plain, device) / result.ours if plain and self.with_plain else None,
-            megabytes=peak_megabytes(eager["ours"], device),
-            rival_megabytes=peak_megabytes(eager[result.rival.removesuffix(gpu_rivals.GRAPHED)], device),
-            **notes,
-        )
+        if device.type == "cuda":
+            target, budget = gpu_target or target, budget / GPU_BUDGET_DIVISOR
+            if on_gpu:
+                eager |= (more := on_gpu())
+                ours, rivals, notes = gpu_rivals.enter(ours, rivals, more, device)
+            for work in (ours, *rivals.values(), *([plain] if plain and self.with_plain else [])):
+                work()  # It may compile, which needs no turn.
+            torch.cuda.empty_cache()
+        with self.turn():
+            result = race(ours, rivals, device, budget)
+            self.record(result, target, flops, traffic)
+            if notes:
+                best = min(taken for name, taken in result.trials.items() if name in eager)
+                notes["speedup_without_graphs"] = best / alone(eager["ours"], device, budget / 10)
+            self.benchmark.extra_info.update(
+                speedup_over_plain=alone(plain, device) / result.ours if plain and self.with_plain else None,
+                megabytes=peak_megabytes(eager["ours"], device),
+                rival_megabytes=peak_megabytes(eager[result.rival.removesuffix(gpu_rivals.GRAPHED)], device),
+                **notes,
+            )
 
     def record(self, result: Race, target: float, flops: float = 0, traffic: float = 0) -> None:
         """The floor comes from the `flops` and the bytes of `traffic` that any dense method needs."""

@@ -1,9 +1,10 @@
 """Build, test and benchmark on a machine with a GPU and no network, and write one JSON record.
 
-A call ends within 9 minutes, its build included. Parts run in separate calls add to the same record.
+Parts run in separate calls add to the same record.
 """
 
 import argparse
+import gzip
 import hashlib
 import json
 import os
@@ -11,6 +12,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -18,17 +20,23 @@ from contextlib import suppress
 from functools import partial
 from importlib.metadata import version
 from importlib.util import find_spec
+from itertools import groupby, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from xml.etree import ElementTree
+
+from benchmarks import table
 
 ROOT = Path(__file__).resolve().parents[1]
 KIT, WORK = ROOT / ".gpu-kit", ROOT / "build" / "gpu-check"
 DEVICE = "cuda"
-CALL_SECONDS = 490  # Stopping a command can take 30 more.
+CALL_SECONDS = 490  # The build included. Stopping a command can take 30 more.
 FIRST_CALL = "core", "speed", "headline"
 CORE_SECONDS = 180
-TRAINING_STEPS = 200
+UNTIMED = "core", "tests", "sanitizer", "train"  # Those that are named in a row run at once.
+BENCHMARK_PROCESSES = 12  # Each may hold several GB on the card.
+BRIEF_STEPS = 200
+QUERIES = "how are you?\nwhat is your favorite movie?\ndo you like music?\n"
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
 PIP = [sys.executable, "-m", "pip", "install", "--no-index", "--no-deps", "--upgrade", "--target"]
 CORE_TESTS = [
@@ -46,6 +54,7 @@ SMALL_TESTS = [
 
 Result = dict[str, Any]  # Always with "passed".
 Part = Callable[[float], Result]  # Takes its deadline.
+T = TypeVar("T")
 
 
 def describe_machine() -> dict[str, Any]:
@@ -97,6 +106,11 @@ def stop(process: subprocess.Popen[str]) -> None:
             os.killpg(process.pid, number)
             with suppress(subprocess.TimeoutExpired):
                 process.wait(15)
+
+
+def at_once(jobs: dict[str, Callable[[], T]]) -> dict[str, T]:
+    with ThreadPoolExecutor(len(jobs)) as pool:
+        return dict(zip(jobs, pool.map(lambda job: job(), jobs.values()), strict=True))
 
 
 def together(results: dict[str, Result]) -> Result:
@@ -174,40 +188,83 @@ def sanitizer(deadline: float) -> Result:
         selection = SMALL_TESTS if kind == "memcheck" else SMALL_TESTS[:1]
         return run_tests(kind, selection, deadline, tuple(under), PYTORCH_NO_CUDA_MEMORY_CACHING="1")
 
-    kinds = "memcheck", "racecheck", "synccheck"
-    with ThreadPoolExecutor() as pool:
-        return together(dict(zip(kinds, pool.map(check, kinds), strict=True)))
+    return together(at_once({kind: partial(check, kind) for kind in ("memcheck", "racecheck", "synccheck")}))
 
 
 def train(deadline: float) -> Result:
-    """Both papers' models, briefly, on the kit's corpus; then their replies on the GPU and the CPU."""
-    aelfast, steps = [sys.executable, "-m", "aelfast"], {}
-    corpus = next((KIT / "corpus").glob("*.gz"), "demo")
-    steps["doctor"] = run("doctor", [*aelfast, "doctor"], deadline)
-    for recipe in ("gan-ael", "mixed"):
+    """`gan-ael` in full and Kim et al.'s model briefly, on the kit's corpus; replies on both devices."""
+    aelfast, corpus = [sys.executable, "-m", "aelfast"], next((KIT / "corpus").glob("*.gz"), "demo")
+
+    def one(recipe: str, *options: Any) -> Result:
         folder = WORK / "runs" / recipe
         shutil.rmtree(folder, ignore_errors=True)
-        steps[recipe] = run(
-            recipe,
-            [*aelfast, "train", recipe, corpus, "--out", folder, "--max-steps", str(TRAINING_STEPS)],
-            deadline,
+        steps = {
+            recipe: run(recipe, [*aelfast, "train", recipe, corpus, "--out", folder, *options], deadline)
+        }
+        generate = [*aelfast, "generate", folder, "--device"]
+        return steps | at_once(
+            {
+                f"{recipe} on {device}": partial(
+                    run, f"{recipe}-{device}", [*generate, device], deadline, QUERIES, OMP_NUM_THREADS="2"
+                )
+                for device in (DEVICE, "cpu")
+            }
         )
-        for device in (DEVICE, "cpu"):
-            command = [*aelfast, "generate", folder, "--device", device]
-            steps[f"{recipe} on {device}"] = run(f"{recipe}-{device}", command, deadline, "how are you?\n")
-    return together(steps)
+
+    text = WORK / "sentences.txt"
+    if isinstance(corpus, Path):
+        with gzip.open(corpus, "rt", encoding="utf-8") as pairs:
+            text.write_text("".join(line.split("\t")[-1] for line in islice(pairs, 20_000)), encoding="utf-8")
+    brief = "--max-steps", str(BRIEF_STEPS), "--text", text if isinstance(corpus, Path) else "demo"
+    found = at_once(
+        {
+            "doctor": lambda: {"doctor": run("doctor", [*aelfast, "doctor"], deadline, OMP_NUM_THREADS="2")},
+            "xu": partial(one, "gan-ael"),
+            "kim": partial(one, "mixed-two-step", *brief),
+        }
+    )
+    return together(
+        {name: step | {"shown": True} for steps in found.values() for name, step in steps.items()}
+    )
 
 
 def benchmark(name: str, selection: list[Any], deadline: float) -> Result:
     """At the deadline it keeps the rows that are done, and passes if there are any and none failed."""
-    written, cases = WORK / f"{name}.json", WORK / f"{name}.xml"
-    written.unlink(missing_ok=True)
-    options = ["--device", DEVICE, f"--benchmark-json={written}", f"--junitxml={cases}"]
-    result = run(name, [*PYTEST, *selection, *options], deadline)
-    found = json.loads(written.read_text() or "null") if written.exists() else None
-    if result["timed_out"] and found:
-        result["passed"] = bool(found["benchmarks"]) and not outcomes(cases)[1]
-    return result | {"pytest_benchmark": found, "shown": True}
+    folder = WORK / name
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+
+    def share(index: int) -> Result:
+        written, cases = folder / f"{index}.json", folder / f"{index}.xml"
+        options = [
+            "--device",
+            DEVICE,
+            f"--turns={folder}",
+            f"--benchmark-json={written}",
+            f"--junitxml={cases}",
+        ]
+        result = run(
+            f"{name}-{index}", [*PYTEST, *selection, *options], deadline,
+            OMP_NUM_THREADS="2", TORCHINDUCTOR_COMPILE_THREADS="1",
+        )  # fmt: skip
+        record = json.loads(written.read_text() or "null") if written.exists() else None
+        return result | {"record": record, "failures": outcomes(cases)[1]}
+
+    count = min(BENCHMARK_PROCESSES, os.cpu_count() or 1)
+    shares = at_once({str(index): partial(share, index) for index in range(count)}).values()
+    records = [each["record"] for each in shares if each["record"]]
+    rows = sorted((row for record in records for row in record["benchmarks"]), key=lambda row: row["name"])
+    crashed = [each["output"] for each in shares if not (each["passed"] or each["timed_out"])]
+    failures = {case: said for each in shares for case, said in each["failures"].items()}
+    return {
+        "passed": bool(rows) and not failures and not crashed,
+        "timed_out": any(each["timed_out"] for each in shares),
+        "seconds": max(each["seconds"] for each in shares),
+        "failures": failures,
+        "output": "\n".join([*crashed, *table.lines((row["name"], row["extra_info"]) for row in rows)]),
+        "pytest_benchmark": records[0] | {"benchmarks": rows} if records else None,
+        "shown": True,
+    }
 
 
 def parts() -> dict[str, Part]:
@@ -218,6 +275,7 @@ def parts() -> dict[str, Part]:
         "core": core,
         "speed": partial(report, "speed", ["aelfast", "doctor", "--speed"]),
         "headline": partial(benchmark, "headline", ["benchmarks", "-m", "headline", "--no-plain"]),
+        "bench": partial(benchmark, "bench", ["benchmarks", "--no-plain"]),
         "tests": partial(tests, "tests", ["tests"]),
         "sanitizer": sanitizer,
         "train": train,
@@ -235,7 +293,7 @@ def show(name: str, result: Result) -> None:
 
 
 def main() -> None:
-    known, deadline = parts(), time.monotonic() + CALL_SECONDS
+    known, start, writing = parts(), time.monotonic(), threading.Lock()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "parts", nargs="*", metavar="PART", help=f"of {', '.join(known)}; default: {' '.join(FIRST_CALL)}"
@@ -246,7 +304,11 @@ def main() -> None:
         default=os.environ.get("OUT") or WORK,
         help="a folder for gpu-check.json; default: $OUT",
     )
+    parser.add_argument(
+        "--seconds", type=float, default=CALL_SECONDS, help="when to stop; default: %(default)s"
+    )
     args = parser.parse_args()
+    deadline = start + args.seconds
     if unknown := [name for name in args.parts if name not in known]:
         parser.error(f"no such part: {unknown[0]}")
     machine = describe_machine()
@@ -260,10 +322,12 @@ def main() -> None:
         record = {"machine": machine, "parts": {}}
 
     def perform(name: str, part: Part, sources: str) -> bool:
-        result = record["parts"][name] = part(deadline) | {"sources": sources}
-        for path in (kept, args.out / kept.name):
-            path.write_text(json.dumps(record, indent=1))
-        show(name, result)
+        result = part(deadline) | {"sources": sources}
+        with writing:
+            record["parts"][name] = result
+            for path in (kept, args.out / kept.name):
+                path.write_text(json.dumps(record, indent=1))
+            show(name, result)
         return bool(result["passed"])
 
     native = fingerprint("csrc/**/*", "setup.py", ".gpu-kit/wheels/*")
@@ -273,12 +337,15 @@ def main() -> None:
         sys.exit(1)
     sources = fingerprint("csrc/**/*", "aelfast/**/*.py")
     passed = []
-    for name in args.parts or FIRST_CALL:
-        if time.monotonic() < deadline:
-            passed.append(perform(name, known[name], sources))
-        else:
-            print(f"{name}: FAILED to start in time; give it a call of its own")
-            passed.append(False)
+    for untimed, group in groupby(args.parts or FIRST_CALL, UNTIMED.__contains__):
+        for names in [list(group)] if untimed else ([name] for name in group):
+            if time.monotonic() < deadline:
+                passed += at_once(
+                    {name: partial(perform, name, known[name], sources) for name in names}
+                ).values()
+            else:
+                print(f"{' '.join(names)}: FAILED to start in time; give it a call of its own")
+                passed.append(False)
     print(f"The record is {args.out / kept.name}")
     sys.exit(0 if all(passed) else 1)
 

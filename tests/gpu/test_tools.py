@@ -27,7 +27,11 @@ def work(tmp_path, monkeypatch):
 def test_the_check_fails_without_a_gpu():
     environment = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
     result = subprocess.run(
-        [sys.executable, gpu_check.__file__], env=environment, capture_output=True, text=True
+        [sys.executable, "-m", "tools.gpu_check"],
+        cwd=gpu_check.ROOT,
+        env=environment,
+        capture_output=True,
+        text=True,
     )
     assert (result.returncode, result.stderr) == (1, "gpu-check: torch finds no CUDA device\n")
 
