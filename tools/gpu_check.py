@@ -211,11 +211,12 @@ def train(deadline: float) -> Result:
             }
         )
 
-    text = WORK / "sentences.txt"
+    text, lines = WORK / "sentences.txt", QUERIES.splitlines(keepends=True)
     if isinstance(corpus, Path):
         with gzip.open(corpus, "rt", encoding="utf-8") as pairs:
-            text.write_text("".join(line.split("\t")[-1] for line in islice(pairs, 20_000)), encoding="utf-8")
-    brief = "--max-steps", str(BRIEF_STEPS), "--text", text if isinstance(corpus, Path) else "demo"
+            lines = [line.split("\t")[-1] for line in islice(pairs, 20_000)]
+    text.write_text("".join(lines), encoding="utf-8")
+    brief = "--max-steps", str(BRIEF_STEPS), "--text", text
     found = at_once(
         {
             "doctor": lambda: {"doctor": run("doctor", [*aelfast, "doctor"], deadline, OMP_NUM_THREADS="2")},
