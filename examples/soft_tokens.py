@@ -1,9 +1,12 @@
-"""Let distilgpt2 continue a prompt in soft tokens: each step feeds back the expected embedding.
+"""Optimise a soft prompt until a frozen language model's own continuation reaches a given word.
 
-No word is ever chosen, so the continuation is differentiable with respect to the prompt.
+Choosing a word has no gradient, so the model continues in soft tokens: each step feeds back the expected
+embedding. The output layer and the embeddings never change, so they are packed once.
 """
 
+import argparse
 from collections.abc import Callable
+from functools import partial
 
 import torch
 import transformers
@@ -12,41 +15,61 @@ from torch import Tensor
 import aelfast
 
 
-def plain_formula(hidden: Tensor, weight: Tensor, embedding: Tensor, *, temperature: float) -> Tensor:
-    return torch.softmax(hidden @ weight.T / temperature, dim=-1) @ embedding
-
-
-def continue_softly(
-    model: transformers.PreTrainedModel,
-    prompt: Tensor,
-    steps: int,
-    temperature: float = 0.5,
-    feed_back: Callable[..., Tensor] = aelfast.approximate_embedding,
+def read_on(
+    model: transformers.PreTrainedModel, tokens: Tensor, steps: int, feed_back: Callable[[Tensor], Tensor]
 ) -> Tensor:
-    """The soft tokens (B, steps, D) that follow the embedded `prompt` (B, S, D)."""
-    weight, embedding = model.get_output_embeddings().weight, model.get_input_embeddings().weight
-    tokens = prompt
+    """The hidden states (steps, H) from the last of the embedded `tokens` (S, D) on.
+
+    `feed_back` makes the next token (1, D) of a state (1, H).
+    """
+    states = []
     for _ in range(steps):
-        hidden = model.base_model(inputs_embeds=tokens, use_cache=False).last_hidden_state[:, -1:]
-        tokens = torch.cat([tokens, feed_back(hidden, weight, embedding, temperature=temperature)], dim=1)
-    return tokens[:, -steps:]
+        tokens = torch.cat([tokens, feed_back(states[-1])]) if states else tokens
+        states.append(model.base_model(inputs_embeds=tokens[None], use_cache=False).last_hidden_state[:, -1])
+    return torch.cat(states)
 
 
-def main(name: str = "distilbert/distilgpt2", text: str = "The capital of France is") -> None:
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    model = transformers.AutoModelForCausalLM.from_pretrained(name).eval().requires_grad_(False)
-    embedding = model.get_input_embeddings()
-    prompt = embedding(tokenizer(text, return_tensors="pt").input_ids).requires_grad_()
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description="Steer a frozen language model by a soft prompt.")
+    parser.add_argument("--model", default="distilbert/distilgpt2")
+    parser.add_argument("--text", default="Last summer we went")
+    parser.add_argument("--target", default=" Paris", help="its first token is to follow the text")
+    parser.add_argument("--gap", type=int, default=3, help="the model's own tokens before the target")
+    parser.add_argument("--steps", type=int, default=40)
+    args = parser.parse_args(argv)
 
-    fused = continue_softly(model, prompt, steps=5)
-    plain = continue_softly(model, prompt, steps=5, feed_back=plain_formula)
-    nearest = torch.cdist(fused[0], embedding.weight).argmin(dim=1)
-    print(f"nearest words: {text}{tokenizer.decode(nearest)}")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
+    model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+    model.eval().requires_grad_(False)
+    head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
+    tables = aelfast.PackedTables(head.weight, head.bias, embedding.weight, tolerance=0.01)
+    text, target = (
+        torch.tensor(tokenizer.encode(part, add_special_tokens=False)) for part in (args.text, args.target)
+    )
 
-    upstream = torch.randn_like(plain)
-    gradients = [torch.autograd.grad(tokens, prompt, upstream)[0] for tokens in (fused, plain)]
-    for label, (ours, theirs) in {"soft tokens": (fused, plain), "prompt's gradient": gradients}.items():
-        print(f"relative difference in the {label}: {(ours - theirs).norm() / theirs.norm():.1e}")
+    def states(feed_back: Callable[[Tensor], Tensor]) -> Tensor:
+        return read_on(model, torch.cat([prompt, embedding(text)]), args.gap + 1, feed_back)
+
+    @torch.no_grad()
+    def greedy() -> str:
+        chosen = states(lambda hidden: embedding(tables.topk(hidden, 1)[1][:, 0]))
+        return tokenizer.decode([*text, *tables.topk(chosen, 1)[1][:, 0]])
+
+    torch.manual_seed(0)
+    prompt = embedding(torch.randint(embedding.num_embeddings, (4,))).requires_grad_()
+    optimizer = torch.optim.Adam([prompt], lr=0.02)
+    print(f"before: {greedy()!r}")
+    for step in range(args.steps):
+        # As the temperature falls, soft tokens become the words that greedy decoding picks.
+        soft = partial(tables.approximate_embedding, temperature=0.1 ** (step / args.steps))
+        loss = tables.cross_entropy(states(soft)[-1:], target[:1])
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        if step % 10 == 0 or step == args.steps - 1:
+            print(f"step {step}: loss {loss.item():.3f}")
+    print(f"after: {greedy()!r}")
+    print(f"rows of soft tokens by path: {tables.stats['approximate_embedding']}")
 
 
 if __name__ == "__main__":

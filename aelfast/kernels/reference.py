@@ -29,7 +29,7 @@ def transform(scores: Tensor, options: Options) -> Tensor:
         scores = scores * scale
     if banned is not None:
         mask = banned.new_zeros(*scores.shape[:-1], 1 + scores.shape[-1], dtype=torch.bool)
-        scores = scores.masked_fill(mask.scatter(-1, banned + 1, True)[..., 1:], -torch.inf)
+        scores = scores.masked_fill(mask.scatter(-1, banned + 1, 1)[..., 1:], -torch.inf)
     if top_p != 1:
         scores = scores.masked_fill(scores < nucleus_floor(scores.detach(), top_p), -torch.inf)
     return scores
@@ -68,8 +68,8 @@ def draw(scores: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor]:
     """Where the running sum of softmax(`scores`) (N, V) passes `uniform` (N,): log p and the place, (N,)."""
     log_probs = scores.log_softmax(1)
     cumulative = log_probs.detach().exp().cumsum(1, dtype=uniform.dtype)
-    places = torch.searchsorted(cumulative, uniform[:, None] * cumulative[:, -1:], right=True)
-    places = places.clamp(max=scores.shape[1] - 1)
+    # A count, since ONNX has no searchsorted.
+    places = (cumulative[:, :-1] <= uniform[:, None] * cumulative[:, -1:]).sum(1, keepdim=True)
     return log_probs.gather(1, places)[:, 0], places[:, 0]
 
 

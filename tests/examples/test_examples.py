@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from aelfast import kernels
+
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 DISTILGPT2 = "distilbert/distilgpt2"
 
@@ -110,8 +112,39 @@ def test_the_tuned_model_loads_without_aelfast(distilgpt2, transformers, tmp_pat
     assert tuned(ids, labels=ids).loss < start.eval()(ids, labels=ids).loss
 
 
-def test_soft_tokens_on_distilgpt2_equal_the_plain_formula(distilgpt2, capsys):
+def test_a_soft_prompt_steers_a_frozen_model_through_packed_tables(transformers, tmp_path, capsys):
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    words = Tokenizer(models.WordLevel({f"w{index}": index for index in range(6000)}))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
     torch.manual_seed(0)
-    load("soft_tokens.py")["main"](distilgpt2)
-    tokens, gradient = map(float, re.findall(r"difference in .*: (\S+)", capsys.readouterr().out))
-    assert tokens < 1e-4 and gradient < 1e-3
+    config = transformers.GPT2Config(
+        vocab_size=6000, n_embd=64, n_layer=1, n_head=2, initializer_range=0.1, bos_token_id=0, eos_token_id=0
+    )
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+
+    load("soft_tokens.py")["main"](
+        ["--model", str(tmp_path), "--text", "w1", "--target", "w77", "--gap", "1"]
+    )
+    printed = capsys.readouterr().out
+    assert re.findall(r"(before|after): .* w77'", printed) == ["after"]
+    packs = kernels.uses_int8(torch.device("cpu"), torch.float32)
+    assert ("int8=0, fallback=0" not in printed) == packs
+
+
+def test_the_gumbel_gan_trains_both_sides_on_drawn_words(tmp_path, capsys):
+    example = load("gumbel_gan.py")
+    names = "ann", "bob", "cy", "di"
+    (tmp_path / "text.txt").write_text("".join(f"{a} saw {b}\n" for a in names for b in names) * 8)
+
+    def train(steps):
+        options = ["--mle-steps", "40", "--gan-steps", str(steps), "--width", "32"]
+        return example["main"]([str(tmp_path / "text.txt"), *options])
+
+    before, after = train(0), train(3)
+    said = re.findall(r"^  (.*)$", capsys.readouterr().out, re.MULTILINE)
+    assert len(set(said)) > 3
+    assert sum(bool(re.fullmatch(r"\w+ saw \w+", line)) for line in said) > len(said) / 2
+    assert not torch.equal(after.cell.weight_hh, before.cell.weight_hh)
+    assert torch.equal(after.projection.weight, before.projection.weight)
