@@ -10,7 +10,7 @@ from torch import Tensor
 
 from aelfast.doctor import checks, timing
 from aelfast.kernels.gpu import sweeps, tilings
-from aelfast.kernels.interface import Tables
+from aelfast.kernels.interface import PLAIN, Tables
 
 WORDS, HIDDEN, WIDTH = 150_000, 200, 300
 REPEATS = 20  # Calls between two waits for the device.
@@ -24,7 +24,7 @@ def passes(device: torch.device) -> Iterator[tuple[str, Sweep]]:
         .to(device, torch.bfloat16)
         .requires_grad_(False)
     )
-    tables = Tables(problem.weight, problem.embedding.weight, problem.bias, 1.0)
+    tables = Tables(problem.weight, problem.embedding.weight, problem.bias)
 
     def forward(rows: int) -> Tensor:
         return sweeps.soft_embed(problem.hidden[:rows], tables).expected
@@ -38,7 +38,7 @@ def passes(device: torch.device) -> Iterator[tuple[str, Sweep]]:
     def loss(rows: int) -> Tensor:
         rows_of = problem.numbers()[:rows] % WORDS, torch.ones(rows, device=device)
         return sweeps.cross_entropy(
-            problem.hidden[:rows], problem.weight, problem.bias, *rows_of, 0.0, [True] * 3
+            problem.hidden[:rows], problem.weight, problem.bias, PLAIN, *rows_of, 0.0, [True] * 3
         )[2][1]
 
     for rows in (64, 256):
@@ -49,7 +49,10 @@ def passes(device: torch.device) -> Iterator[tuple[str, Sweep]]:
         )
     for rows in (1024, 4096):
         yield f"loss and gradients, {rows} rows", partial(loss, rows)
-    yield "top 10, 320 rows", lambda: sweeps.topk(problem.hidden[:320], problem.weight, problem.bias, 10)[0]
+    yield (
+        "top 10, 320 rows",
+        lambda: sweeps.topk(problem.hidden[:320], problem.weight, problem.bias, PLAIN, 10)[0],
+    )
 
 
 def trials(sweep: Sweep, device: torch.device) -> Iterator[tuple[str, float, float]]:

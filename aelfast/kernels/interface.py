@@ -45,7 +45,11 @@ class Options(NamedTuple):
 
     @property
     def only_scales(self) -> bool:
-        return not self.softcap and self.seeds is None and self.banned is None and self.top_p == 1
+        return not self.softcap and self.seeds is None and not self.restricts
+
+    @property
+    def restricts(self) -> bool:
+        return self.banned is not None or self.top_p != 1
 
     def of_rows(self, rows: int | slice | Tensor) -> "Options":
         """For some of the rows, or for one step of a rollout."""

@@ -9,6 +9,7 @@ import aelfast
 from aelfast import kernels
 from aelfast.kernels import reference
 from aelfast.kernels.interface import Attention, Cell, Options, Tables
+from aelfast.ops._options import gumbel_seeds, options_of
 from aelfast.ops.rollout import rollout
 from aelfast.ops.scan import scan
 from tests.accuracy import assert_accurate, check_against_formula, problem
@@ -24,39 +25,67 @@ def normal(*shape, like, scale=1.0):
     return (torch.randn(shape) * scale).to(like)
 
 
-def check_embedding(inputs, temperature=1.0):
-    fused(inputs[0])
+def check_embedding(inputs, temperature=1.0, softcap=None, gumbel=False):
+    fused(hidden := inputs[0])
+
+    def stream():
+        return torch.Generator().manual_seed(2)
+
+    def ours(*inputs):
+        return aelfast.approximate_embedding(
+            *inputs, temperature=temperature, softcap=softcap, gumbel=gumbel, generator=stream()
+        )
 
     def formula(hidden, weight, embedding, bias=None):
-        return reference.approximate_embedding(hidden, weight, embedding, bias, Options(1 / temperature))
+        return reference.approximate_embedding(hidden, weight, embedding, bias, options)
 
-    check_against_formula(partial(aelfast.approximate_embedding, temperature=temperature), formula, inputs)
+    seeds = gumbel_seeds(hidden.shape[:1], hidden.device, stream()) if gumbel else None
+    options = options_of(temperature, softcap, seeds)
+    check_against_formula(ours, formula, inputs)
 
 
-def check_loss(inputs, target, **options):
+def check_loss(inputs, target, temperature=1.0, softcap=None, **options):
     fused(inputs[0])
 
     def ours(hidden, weight, bias=None):
-        return aelfast.linear_cross_entropy(hidden, weight, target, linear_bias=bias, **options)
+        return aelfast.linear_cross_entropy(
+            hidden, weight, target, linear_bias=bias, temperature=temperature, softcap=softcap, **options
+        )
 
     def formula(hidden, weight, bias=None):
-        return F.cross_entropy(reference.logits(hidden, weight, bias), target, **options)
+        logits = reference.logits(hidden, weight, bias, options_of(temperature, softcap))
+        return F.cross_entropy(logits, target, **options)
 
     check_against_formula(ours, formula, inputs)
 
 
-def log_softmaxes(hidden, weight, bias, scale=1.0):
+def check_log_probs(inputs, target, taken=slice(None), temperature=1.0, softcap=None):
+    """The results that are `taken`: one alone hides no gradient behind a larger one."""
+    fused(inputs[0])
+
+    def ours(hidden, weight, bias=None):
+        return aelfast.linear_log_probs(
+            hidden, weight, target, bias, temperature=temperature, softcap=softcap
+        )[taken]
+
+    def formula(hidden, weight, bias=None):
+        return reference.log_probs(hidden, weight, bias, target, options_of(temperature, softcap))[taken]
+
+    check_against_formula(ours, formula, inputs)
+
+
+def log_softmaxes(hidden, weight, bias, **options):
     """Stock's and float64's."""
+    shaping = options_of(**{"temperature": 1.0, "softcap": None} | options)
     return [
-        reference.logits(rows, weight, bias, Options(scale)).log_softmax(1)
-        for rows in (hidden, hidden.double())
+        reference.logits(rows, weight, bias, shaping).log_softmax(1) for rows in (hidden, hidden.double())
     ]
 
 
-def check_topk(hidden, weight, bias, k):
+def check_topk(hidden, weight, bias, k, **options):
     fused(hidden)
-    log_probs, ids = aelfast.linear_topk(hidden, weight, k, bias)
-    stock, exact = log_softmaxes(hidden, weight, bias)
+    log_probs, ids = aelfast.linear_topk(hidden, weight, k, bias, **options)
+    stock, exact = log_softmaxes(hidden, weight, bias, **options)
     best, (stock_probs, stock_ids) = exact.topk(k).values, stock.topk(k)
     assert (ids.sort().values.diff() > 0).all() and (log_probs.diff() <= 0).all()
     assert_accurate(
@@ -64,15 +93,18 @@ def check_topk(hidden, weight, bias, k):
     )
 
 
-def check_sample(hidden, weight, bias, temperature=1.0):
+def check_sample(hidden, weight, bias, **options):
     fused(hidden)
     uniform = torch.rand(len(hidden), dtype=torch.float64).to(hidden.device)
-    log_probs, ids = aelfast.linear_sample(hidden, weight, bias, temperature=temperature, uniform=uniform)
-    stock, exact = log_softmaxes(hidden, weight, bias, Options(1 / temperature))
+    log_probs, ids = aelfast.linear_sample(hidden, weight, bias, uniform=uniform, **options)
+    stock, exact = log_softmaxes(hidden, weight, bias, **options)
     chosen = exact.gather(1, ids[:, None])[:, 0]
     ends = exact.exp().cumsum(1).gather(1, ids[:, None])[:, 0]
     assert ((ends - chosen.exp() - 1e-5 <= uniform) & (uniform <= ends + 1e-5)).all()
-    assert_accurate([log_probs], [stock.gather(1, ids[:, None])[:, 0]], [chosen])
+    theirs = stock.gather(1, ids[:, None])[:, 0]
+    assert_accurate(
+        [log_probs], [theirs.where(theirs.isfinite(), chosen)], [chosen]
+    )  # Its nucleus may differ.
 
 
 def scan_problem(lengths, hidden, dtype, device, attention_width=0, positions=0):

@@ -36,10 +36,12 @@ def pretend(device, monkeypatch):
 
 
 @pytest.fixture
-def launched(monkeypatch):
-    """The names of the Triton kernels that have been launched."""
+def launched(device, monkeypatch):
+    """The names of the Triton kernels that have been launched, after those of the first use's check."""
+    from aelfast import kernels
     from aelfast.kernels.gpu import launch
 
+    kernels.sweeps(torch.empty(0, device=device))
     names, load = set(), launch.load
     monkeypatch.setattr(
         launch, "load", lambda kernel, *args: names.add(kernel.fn.__name__) or load(kernel, *args)

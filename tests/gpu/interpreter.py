@@ -1,6 +1,7 @@
 """Triton's interpreter, mended. Import this first, in a process of its own: it changes what `jit` makes."""
 
 import os
+from types import SimpleNamespace
 
 os.environ["TRITON_INTERPRET"] = "1"
 
@@ -38,6 +39,12 @@ def dot(self, left, right, total, *_):
     return TensorHandle(widen(left) @ widen(right) + total.data, tl.float32)
 
 
+def assembly(self, text, constraints, values, *_):
+    """The stock interpreter has none."""
+    assert text.startswith("lg2.approx")
+    return SimpleNamespace(get_result=lambda _: TensorHandle(np.log2(values[0].data), tl.float32))
+
+
 def patch_tensor(tensor, scope):
     """With Triton 3.6 and NumPy 2.4, a loop's bound cannot be a tensor."""
     _patch_tensor(tensor, scope)
@@ -55,5 +62,6 @@ def call(self, *args, **kwargs):
 InterpretedFunction.__call__ = call
 InterpreterBuilder.cast_impl = cast
 InterpreterBuilder.create_dot = dot
+InterpreterBuilder.create_inline_asm = assembly
 interpreter._patch_lang_tensor = patch_tensor
 np.seterr(all="ignore")  # Infinities and NaNs are meant.

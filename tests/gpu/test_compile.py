@@ -16,7 +16,7 @@ from aelfast.kernels import packing
 from aelfast.kernels.gpu import launch, sweeps, tilings
 from aelfast.kernels.gpu.rollout import rollout_sweep
 from aelfast.kernels.gpu.tiles import DTYPES, prepare_bias
-from aelfast.kernels.interface import PLAIN, Soft, Tables
+from aelfast.kernels.interface import PLAIN, LogProbs, Options, Soft, Tables
 from tests.gpu.compiler import CARDS, compiling, registers_and_spills
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -34,19 +34,24 @@ class Case(NamedTuple):
     width: int = 300
     stored: torch.dtype | None = None  # The tables' dtype, if it is another.
     words: int = 8192
+    options: Options = PLAIN
 
     def run(self):
         rows, dtype, words = self.rows, self.dtype, self.words
         new = partial(torch.empty, dtype=self.stored or dtype)
         hidden, grad = new(rows, self.hidden, dtype=dtype), new(rows, self.width, dtype=dtype)
-        tables = Tables(new(words, self.hidden), new(words, self.width), new(words))
+        tables = Tables(new(words, self.hidden), new(words, self.width), new(words), self.options)
         ids, floats = torch.zeros(rows, dtype=torch.int64), torch.empty(rows)
         soft = Soft(grad.float(), grad.float(), ids, floats)
-        projection = hidden, tables.weight, tables.bias
+        projection = hidden, tables.weight, tables.bias, self.options
 
         def embed(*needs):
             sweeps.soft_embed(hidden, tables)
             sweeps.soft_embed_backward(hidden, tables, soft, grad, needs)
+
+        def log_probs():
+            sweeps.log_probs(*projection, ids)
+            sweeps.log_probs_backward(*projection, ids, LogProbs.empty(hidden), [floats] * 3, [True] * 3)
 
         def rollout(layout):
             laid_out = Tables(*(layout(table[:1])[:, : table.shape[1]] for table in tables[:2]), None)
@@ -65,10 +70,11 @@ class Case(NamedTuple):
         {
             "embed": lambda: embed(True, False, False, False),
             "embed tables": lambda: embed(True, True, True, True),
-            "loss": lambda: sweeps.cross_entropy(*projection, PLAIN, ids, floats, 0.0, [True] * 3),
-            "loss alone": lambda: sweeps.cross_entropy(*projection, PLAIN, ids, floats, 0.0, [False] * 3),
-            "topk": lambda: sweeps.topk(*projection, PLAIN, 10),
-            "sample": lambda: sweeps.sample(*projection, PLAIN, floats.double()),
+            "loss": lambda: sweeps.cross_entropy(*projection, ids, floats, 0.0, [True] * 3),
+            "loss alone": lambda: sweeps.cross_entropy(*projection, ids, floats, 0.0, [False] * 3),
+            "log probs": log_probs,
+            "topk": lambda: sweeps.topk(*projection, 10),
+            "sample": lambda: sweeps.sample(*projection, floats.double()),
             "rollout": lambda: rollout(torch.clone),
             "packed rollout": lambda: rollout(packing.padded),
         }[self.op]()
@@ -97,6 +103,13 @@ MORE_OF_THE_PAPERS = [
     Case("embed tables", 64, **CHINESE),
     Case("embed", 64, **KOREAN),
     Case("topk", 320, **KOREAN),
+]
+CAPPED, NOISY = Options(softcap=30.0), Options(seeds=torch.zeros(256, dtype=torch.int64))
+OPTIONS = [
+    Case("embed tables", 64, options=NOISY),
+    Case("log probs", 1024),
+    Case("loss", 1024, options=CAPPED),
+    Case("sample", 320, options=CAPPED),
 ]
 FLOAT16 = [Case("rollout", 64, FP16), Case("loss", 1024, FP16)]
 OFF_CHIP = [Case(op, 3, FP32) for op in ("embed tables", "loss", "topk")]
@@ -149,6 +162,7 @@ def test_the_papers_shapes(name):
 @families
 def test_more_shapes(name):
     check(MORE_OF_THE_PAPERS, CARDS[name], on_chip=True)
+    check(OPTIONS, CARDS[name], on_chip=True)
     check(FLOAT16, CARDS[name], on_chip=True, spills=8)  # One value is put aside while the loop runs.
     check(LANGUAGE_MODELS, CARDS[name], on_chip=False)
 

@@ -14,7 +14,15 @@ from aelfast.kernels import reference
 from aelfast.kernels.gpu import blocked, sweeps
 from aelfast.kernels.interface import PLAIN, Options, Tables
 from tests.accuracy import SHAPES, assert_accurate, error, problem, with_gradients
-from tests.gpu.checks import DTYPES, check_embedding, check_loss, check_sample, check_topk, log_softmaxes
+from tests.gpu.checks import (
+    DTYPES,
+    check_embedding,
+    check_log_probs,
+    check_loss,
+    check_sample,
+    check_topk,
+    log_softmaxes,
+)
 
 ROW_KERNELS = {"softmax_rows", "softmax_backward_rows", "loss_rows", "summary_rows"}
 LAYOUTS = {
@@ -26,7 +34,18 @@ LAYOUTS = {
 }
 
 both_paths = pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)  # Float32 never stays on chip.
-on_and_off_chip = pytest.mark.parametrize("width", [32, 320])
+on_and_off_chip = pytest.mark.parametrize("width", [32, 520])
+each_path = pytest.mark.parametrize(
+    ("rows", "width", "dtype", "kernel"),
+    [
+        (9, 75, torch.bfloat16, "table_tile"),
+        (9, 24, torch.float16, "table_tile"),
+        (67, 24, torch.bfloat16, "table_sweep"),
+        (19, 24, torch.float32, "loss_rows"),
+        (5, 520, torch.float16, "loss_rows"),
+    ],
+    ids=str,
+)
 
 # Hypothesis would repeat most of one example's values in the next. With few examples, a seed goes further.
 seeds = st.integers(0, 2**32)
@@ -77,7 +96,72 @@ def test_loss_is_accurate(device, seed, reduction, smoothing):
 def test_chosen_words_are_accurate(device, seed, k):
     hidden, weight, _, bias = [*draw_problem(seed, device), None][:4]
     check_topk(hidden[:8], weight, bias, k)
-    check_sample(hidden[:8], weight, bias, 0.7)
+    check_sample(hidden[:8], weight, bias, temperature=0.7)
+
+
+@each_path
+def test_soft_cap_noise_and_temperature(device, launched, rows, width, dtype, kernel):
+    hidden, weight, embedding, bias = problem(rows, 150, width, 40, dtype=dtype, device=device)
+    shaping = {"temperature": 0.6, "softcap": 5.0}
+    check_embedding([hidden, weight, embedding, bias], gumbel=True, **shaping)
+    check_loss([hidden, weight, bias], targets(rows, 150, device), **shaping)
+    check_topk(hidden[:3], weight, bias, 3, **shaping)
+    check_sample(hidden[:3], weight, bias, **shaping)
+    assert kernel in launched
+
+
+@each_path
+def test_log_probs(device, launched, monkeypatch, rows, width, dtype, kernel):
+    monkeypatch.setattr(blocked, "BLOCK_BYTES", 1)
+    monkeypatch.setattr(blocked, "FULL_ROWS", 16)
+    hidden, weight, _, bias = problem(rows, 150, width, 8, dtype=dtype, device=device)
+    target = targets(rows, 150, device).clamp(min=0)
+    check_log_probs([hidden, weight, bias], target)
+    check_log_probs([hidden, weight], target, 1, temperature=0.6, softcap=5.0)
+    assert kernel.replace("loss", "entropy_backward") in launched
+
+
+@both_paths
+@pytest.mark.parametrize("taken", range(2))
+def test_log_probs_of_confident_rows_among_impossible_words(device, dtype, taken):
+    hidden, weight, _, bias = problem(6, 300, 64, 8, dtype=dtype, device=device)
+    best = torch.arange(6, device=device) * 30 + 140
+    hidden, bias[:140] = F.normalize(weight[best]) * 20, -torch.inf
+    target = best + torch.arange(6, device=device) % 2 * taken
+    ours, exact = (
+        with_gradients(lambda h, w, f=function: f(h, w)[taken], [hidden, weight], each)
+        for function, each in (
+            (lambda h, w: aelfast.linear_log_probs(h, w, target, bias), dtype),
+            (lambda h, w: reference.log_probs(h, w, bias, target), torch.float64),
+        )
+    )
+    assert exact[0].abs().max() < 1e-4
+    assert all(error(*pair) < max(1e-4, torch.finfo(dtype).eps) for pair in zip(ours, exact, strict=True))
+
+
+@both_paths
+def test_bans_and_the_nucleus(device, launched, dtype):
+    hidden, weight, _, bias = problem(3, 300, 24, 8, dtype=dtype, device=device)
+    banned = torch.randint(-1, 300, (3, 130)).to(device)
+    banned[:, -1] = reference.logits(hidden, weight, bias).argmax(1)
+    check_topk(hidden, weight, bias, 3, banned=banned, softcap=5.0)
+    check_sample(hidden, weight, bias, banned=banned, top_p=0.9, temperature=2.0)
+    assert not aelfast.linear_sample(hidden, weight, bias, top_p=1e-9)[0].any()
+    assert "restrict_rows" in launched
+
+
+def test_odd_sizes_reach_cublas_aligned(device, monkeypatch):
+    sizes, multiply = set(), blocked._multiply
+
+    def note(out, left, right, *args, **options):
+        sizes.update(*(each.shape for each in (left, right)))
+        multiply(out, left, right, *args, **options)
+
+    monkeypatch.setattr(blocked, "_multiply", note)
+    hidden, weight, embedding, bias = problem(64, 43, 333, 21, dtype=torch.bfloat16, device=device)
+    check_embedding([hidden, weight, embedding, bias])
+    check_loss([hidden, weight, bias], targets(64, 43, device))
+    assert {size for size in sizes if size % 8} == {3}
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -97,7 +181,7 @@ def test_widths_too_large_to_stay_on_chip(device, launched, monkeypatch, dtype):
     check_embedding([hidden, weight, embedding, bias], 0.7)
     check_loss([hidden, weight, bias], targets(19, 151, device), label_smoothing=0.1)
     check_topk(hidden, weight, bias, 4)
-    check_sample(hidden, weight, bias, 0.7)
+    check_sample(hidden, weight, bias, temperature=0.7)
     assert launched >= ROW_KERNELS and not any(name.endswith("_sweep") for name in launched)
 
 

@@ -20,8 +20,8 @@ from aelfast.kernels.gpu.tiles import (
 
 @triton.jit
 def backward_sweep(
-    hidden, weight, embedding, biases, grad, expected, top, lse, order, records, rows, words, scale,
-    descending, H: tl.constexpr, D: tl.constexpr, W_STRIDE: tl.constexpr, E_STRIDE: tl.constexpr,
+    hidden, weight, embedding, biases, seeds, grad, expected, top, lse, order, records, rows, words, scale,
+    softcap, descending, H: tl.constexpr, D: tl.constexpr, W_STRIDE: tl.constexpr, E_STRIDE: tl.constexpr,
     ROWS: tl.constexpr, WORDS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """Fill `records` (splits, rows): the H sums of dS * weight, the sum of dS, and g·expected.
@@ -39,6 +39,7 @@ def backward_sweep(
     centre = row_dots(grad, expected, row, live, D)
     states = open_rows(hidden + row * H, live, dtype, H)
     grads = open_rows(grad + row * D, live, dtype, D)
+    keys = None if seeds is None else tl.load(seeds + row, live, 0)[:, None]
     skipped = tl.load(top + row, mask=live, other=0).to(tl.int32)
     log_mass = tl.load(lse + row, mask=live, other=0.0) * LOG2_E
 
@@ -46,12 +47,14 @@ def backward_sweep(
     sums, unit = zero_sums(ROWS, H), first_unit(ROWS, dtype)
     for step in tl.range(tiles, num_stages=STAGES):
         tile = tile_at(step, first_tile, tiles, descending)
-        ids, weights, logits = logit_tile(states, weight, biases, tile, words, scale, WORDS, H, W_STRIDE)
+        ids, weights, logits, slopes = logit_tile(
+            states, weight, biases, keys, tile, words, scale, softcap, WORDS, H, W_STRIDE
+        )
         pulls = inner(grads, open_tile(embedding, tile * WORDS, words, dtype, WORDS, D, E_STRIDE))
         d_logits = tl.exp2(logits - log_mass[:, None]) * (pulls - centre[:, None])
         d_logits = tl.where(ids[None, :] == skipped[:, None], 0.0, d_logits)
         total += tl.sum(d_logits, 1)
-        sums, unit = add_gradients(sums, unit, d_logits, weights, dtype)
+        sums, unit = add_gradients(sums, unit, d_logits * slopes, weights, dtype)
 
     starts, live = own_records(records, rows, first_row, split, ROWS, H)
     store_sums(sums, unit, starts, live, padded(H))

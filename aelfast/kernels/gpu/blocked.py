@@ -3,98 +3,163 @@
 The products come out in float32, so no logit is rounded. `sweeps` has made every tensor but the tables dense.
 """
 
+import math
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import overload
 
 import torch
 from torch import Tensor
 
 from aelfast.kernels.gpu import choose, merge, rows
-from aelfast.kernels.gpu.launch import dense, floats, launch
+from aelfast.kernels.gpu.launch import dense, floats, launch, with_width
 from aelfast.kernels.gpu.tiles import DTYPES, HALF_PEAK, MAX_TILE, record_floats, stage_bias
-from aelfast.kernels.interface import Gradients, Soft, Tables
+from aelfast.kernels.gpu.transform import numbers_of, seeds_of
+from aelfast.kernels.interface import FEW_ROWS, Gradients, Options, Soft, Tables
 
 BLOCK_BYTES = 256 << 20
 # Each block adds to the whole of a table's gradient. With fewer rows, that waits on memory.
 FULL_ROWS = 1024
+ALIGNMENT = 8  # cuBLAS's quick kernels for 16 bits want every size to be a multiple of this.
 
 
 def soft_embed(hidden: Tensor, tables: Tables) -> Soft:
-    dtype, (words, width) = hidden.dtype, tables.embedding.shape
-    weight, embedding = tables.weight.to(dtype), dense(tables.embedding.to(dtype))
-    biases = stage_bias(tables.bias, weight, tables.options.scale)
+    dtype, (words, width), options = hidden.dtype, tables.embedding.shape, tables.options
+    states, weight, embedding = _aligned(hidden, tables.weight, tables.embedding)
+    biases = stage_bias(tables.bias, weight, options.scale)
     records = floats(hidden, len(hidden), record_floats(width))
-    for block, products in _blocks(hidden, weight, biases):
+    for block, products in _blocks(states, weight, biases):
         launch(
-            rows.softmax_rows, (len(products), 1), (products, biases, records[block]),
-            (words, tables.options.scale), (width, DTYPES[dtype]), rows.WARPS,
+            rows.softmax_rows, (len(products), 1),
+            (products, biases, seeds_of(options.of_rows(block)), records[block]),
+            (words, *numbers_of(options)), (width, DTYPES[dtype]), rows.WARPS,
         )  # fmt: skip
-        _multiply(records[block, :width], _narrowed(products, dtype, words), embedding, _unboost(dtype))
-    return merge.soft(records, 1, hidden, embedding)
+        _sum_words(records[block, : embedding.shape[1]], products, embedding, _unboost(dtype))
+    return merge.soft(records, 1, hidden, embedding[:, :width])
 
 
 def soft_embed_backward(
     hidden: Tensor, tables: Tables, soft: Soft, grad: Tensor, needs: Sequence[bool]
 ) -> Gradients:
-    dtype, (words, width) = hidden.dtype, tables.embedding.shape
-    weight, embedding = tables.weight.to(dtype), tables.embedding.to(dtype)
-    biases, boost = stage_bias(tables.bias, weight, tables.options.scale), None
+    dtype, (words, width), options = hidden.dtype, tables.embedding.shape, tables.options
+    states, weight, embedding, grads = _aligned(hidden, tables.weight, tables.embedding, grad)
+    biases, boost = stage_bias(tables.bias, weight, options.scale), None
     if dtype == torch.float16:  # A product's gradient is at most scale * p * (1 - p) * |g| * 2 max |E[word]|.
         lengths = [torch.linalg.vector_norm(each, dim=1, dtype=torch.float32) for each in (grad, embedding)]
-        boost = _boost(lengths[0] * (tables.options.scale / 2 * lengths[1].amax()))
-    linear = _LinearGradients(hidden, weight, (needs[0], needs[1], needs[3]), boost, tables.weight.dtype)
-    d_embedding = _total(hidden, embedding, tables.embedding.dtype) if needs[2] else None
+        boost = _boost(lengths[0] * (options.scale / 2 * lengths[1].amax()))
+    linear = _LinearGradients(states, weight, (needs[0], needs[1], needs[3]), boost, tables.weight.dtype)
+    d_embedding = _total(states, embedding, tables.embedding.dtype) if needs[2] else None
     pulls = None
-    for block, products in _blocks(hidden, weight, biases):
+    for block, products in _blocks(states, weight, biases):
         if linear.wanted:
             pulls = torch.empty_like(products) if pulls is None else pulls[: len(products)]
-            _multiply(pulls[:, :words], grad[block], embedding.T)
+            _project(pulls, grads[block], embedding)
         saved = grad[block], soft.expected[block], soft.top[block], soft.lse[block]
         launch(
-            rows.softmax_backward_rows, (len(products), 1), (products, pulls, biases, *saved, boost),
-            (words, tables.options.scale), (width, DTYPES[dtype], needs[2]), rows.WARPS,
+            rows.softmax_backward_rows, (len(products), 1),
+            (products, pulls, biases, seeds_of(options.of_rows(block)), *saved, boost),
+            (words, *numbers_of(options)), (width, DTYPES[dtype], needs[2]), rows.WARPS,
         )  # fmt: skip
         if pulls is not None:
-            linear.add(block, _narrowed(pulls, dtype, words))
+            linear.add(block, pulls)
         if d_embedding is not None:
-            probabilities = _narrowed(products, dtype, words)
-            _multiply(d_embedding, probabilities.T, grad[block], _unboost(dtype), add=block.start > 0)
+            _sum_rows(d_embedding, products, grads[block], _unboost(dtype), add=block.start > 0)
     d_hidden, d_weight, d_bias = linear.results()
-    pairs = zip((d_hidden, d_weight, d_embedding, d_bias), (hidden, *tables[:3]), strict=True)
-    return tuple(None if total is None or like is None else total.to(like.dtype) for total, like in pairs)
+    return _as_inputs((d_hidden, d_weight, d_embedding, d_bias), (hidden, *tables[:3]))
 
 
 def cross_entropy(
     hidden: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
+    tables: Tables,
     target: Tensor,
     row_weight: Tensor,
     smoothing: float,
     needs: Sequence[bool],
     weight_dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor, Gradients]:
-    dtype, words = hidden.dtype, len(weight)
-    weight, biases = weight.to(dtype), stage_bias(bias, weight, 1.0)
-    boost = _boost(row_weight.abs()) if dtype == torch.float16 and any(needs) else None
-    linear = _LinearGradients(hidden, weight, needs, boost, weight_dtype)
+    dtype, (words, width), options = hidden.dtype, tables.weight.shape, tables.options
+    states, weight = _aligned(hidden, tables.weight)
+    biases = stage_bias(tables.bias, weight, options.scale)
+    boost = _boost(row_weight.abs() * options.scale) if dtype == torch.float16 and any(needs) else None
+    linear = _LinearGradients(states, weight, needs, boost, weight_dtype)
     loss, lse = floats(hidden, len(hidden)), floats(hidden, len(hidden))
-    for block, products in _blocks(hidden, weight, biases):
+    for block, products in _blocks(states, weight, biases):
         launch(
             rows.loss_rows, (len(products), 1),
             (products, biases, target[block], row_weight[block], boost, loss[block], lse[block]),
-            (words, smoothing), (DTYPES[dtype], linear.wanted), rows.WARPS,
+            (words, *numbers_of(options), smoothing), (DTYPES[dtype], linear.wanted), rows.WARPS,
         )  # fmt: skip
-        linear.add(block, _narrowed(products, dtype, words))
-    return loss, lse, linear.results()
+        linear.add(block, products)
+    d_hidden, d_weight, d_bias = linear.results()
+    return loss, lse, (_cut(d_hidden, width, torch.float32), _cut(d_weight, width, weight_dtype), d_bias)
 
 
-def summaries(hidden: Tensor, weight: Tensor, biases: Tensor, scale: float) -> Iterator[choose.Summaries]:
-    words, tiles = len(weight), len(biases) // MAX_TILE.value
-    for block, products in _blocks(hidden, weight.to(hidden.dtype), biases):
+def entropies(hidden: Tensor, weight: Tensor, biases: Tensor, options: Options, records: Tensor) -> Tensor:
+    """Fill `records` (N, `record_floats(0)`). Returns the weight as a kernel can read it."""
+    states, weight = _aligned(hidden, weight)
+    for block, products in _blocks(states, weight, biases):
+        launch(
+            rows.entropy_rows, (len(products), 1), (products, biases, records[block]),
+            (len(weight), *numbers_of(options)), (), rows.WARPS,
+        )  # fmt: skip
+    return weight
+
+
+def log_probs_backward(
+    hidden: Tensor, tables: Tables, terms: Tensor, upstream: Sequence[Tensor], needs: Sequence[bool]
+) -> Gradients:
+    dtype, options, (a, b, c) = hidden.dtype, tables.options, upstream
+    states, weight = _aligned(hidden, tables.weight)
+    biases, boost = stage_bias(tables.bias, weight, options.scale), None
+    if dtype == torch.float16:  # p * |log p + entropy| is at most log V.
+        boost = _boost((a.abs() + b.abs() * math.log(len(weight)) + c.abs()) * options.scale)
+    linear = _LinearGradients(states, weight, needs, boost, tables.weight.dtype)
+    for block, products in _blocks(states, weight, biases):
+        launch(
+            rows.entropy_backward_rows, (len(products), 1), (products, biases, terms[:, block], boost),
+            (len(hidden), len(weight), *numbers_of(options)), (DTYPES[dtype],), rows.WARPS,
+        )  # fmt: skip
+        linear.add(block, products)
+    return _as_inputs(linear.results(), (hidden, tables.weight, tables.bias))
+
+
+def summaries(hidden: Tensor, weight: Tensor, biases: Tensor, options: Options) -> Iterator[choose.Summaries]:
+    words, tiles, numbers = len(weight), len(biases) // MAX_TILE.value, numbers_of(options)
+    shifts, dropped = None if options.restricts else biases, 1 - options.top_p or None
+    for block, products in _blocks(*_aligned(hidden, weight), biases):
+        if options.restricts:
+            banned = None if options.banned is None else dense(options.banned[block])
+            launch(
+                rows.restrict_rows, (len(products), 1), (products, biases, banned),
+                (words, *numbers, 0 if banned is None else banned.shape[1], dropped), (), rows.WARPS,
+            )  # fmt: skip
         found = floats(hidden, len(products), tiles, 2)
         grid = len(products), -(-words // rows.STEP.value)
-        launch(rows.summary_rows, grid, (products, biases, found), (words, scale), (), rows.WARPS)
-        yield choose.Summaries(block, (hidden[block], products, biases, found), (0, 0, MAX_TILE.value))
+        launch(rows.summary_rows, grid, (products, shifts, found), (words, *numbers), (), rows.WARPS)
+        yield choose.Summaries(block, (hidden[block], products, shifts, found), (0, 0, MAX_TILE.value))
+
+
+def _aligned(hidden: Tensor, *matrices: Tensor) -> list[Tensor]:
+    """All of them in the dtype of `hidden`, and padded to ALIGNMENT if there are the rows to repay that."""
+    dtype = hidden.dtype
+    step = ALIGNMENT if dtype.itemsize == 2 and len(hidden) >= FEW_ROWS else 1
+    return [_cut(each, each.shape[1] + -each.shape[1] % step, dtype) for each in (hidden, *matrices)]
+
+
+@overload
+def _cut(matrix: Tensor, width: int, dtype: torch.dtype) -> Tensor: ...
+@overload
+def _cut(matrix: None, width: int, dtype: torch.dtype) -> None: ...
+def _cut(matrix: Tensor | None, width: int, dtype: torch.dtype) -> Tensor | None:
+    """`with_width`, which copies only if it has to."""
+    if matrix is None:
+        return None
+    return dense(matrix.to(dtype)) if matrix.shape[-1] == width else with_width(matrix, width, dtype)
+
+
+def _as_inputs(gradients: Gradients, inputs: Gradients) -> Gradients:
+    pairs = zip(gradients, inputs, strict=True)
+    return tuple(None if like is None else _cut(total, like.shape[-1], like.dtype) for total, like in pairs)
 
 
 def _block_rows(hidden: Tensor, words: int) -> int:
@@ -111,13 +176,32 @@ def _blocks(hidden: Tensor, weight: Tensor, biases: Tensor) -> Iterator[tuple[sl
     products = floats(hidden, min(size, len(hidden)), len(biases))
     for start in range(0, len(hidden), size):
         block, products = slice(start, start + size), products[: len(hidden) - start]
-        _multiply(products[:, : len(weight)], hidden[block], weight.T)
+        _project(products, hidden[block], weight)
         yield block, products
 
 
-def _narrowed(products: Tensor, dtype: torch.dtype, words: int) -> Tensor:
-    """What a row kernel has left in `products`."""
-    return products.view(dtype)[:, :words]
+def _spans(table: Tensor) -> list[slice]:
+    """The words: a multiple of ALIGNMENT, then the few that are left. That spares a copy of the table."""
+    words = len(table)
+    bounds = dict.fromkeys((0, words - words % ALIGNMENT, words))
+    return [slice(*pair) for pair in pairwise(bounds)]
+
+
+def _project(products: Tensor, hidden: Tensor, table: Tensor) -> None:
+    for span in _spans(table):
+        _multiply(products[:, span], hidden, table[span].T)
+
+
+def _sum_words(out: Tensor, products: Tensor, table: Tensor, factor: float = 1.0) -> None:
+    """What a row kernel has left in `products`, times `table`."""
+    for span in _spans(table):
+        _multiply(out, products.view(table.dtype)[:, span], table[span], factor, add=span.start > 0)
+
+
+def _sum_rows(out: Tensor, products: Tensor, rows: Tensor, factor: float = 1.0, add: bool = False) -> None:
+    """The transpose of what a row kernel has left in `products`, times `rows`."""
+    for span in _spans(out):
+        _multiply(out[span], products.view(rows.dtype)[:, span].T, rows, factor, add)
 
 
 def _multiply(out: Tensor, left: Tensor, right: Tensor, factor: float = 1.0, add: bool = False) -> None:
@@ -154,26 +238,23 @@ class _LinearGradients:
         boost: Tensor | None,
         weight_dtype: torch.dtype,
     ) -> None:
-        self.hidden, self.weight, self.boost, self.weight_dtype = hidden, weight, boost, weight_dtype
+        self.hidden, self.weight, self.boost = hidden, weight, boost
         self.wanted = any(needs)
         self.d_hidden = floats(hidden, *hidden.shape) if needs[0] else None
         self.d_weight = _total(hidden, weight, weight_dtype) if needs[1] else None
-        self.d_bias = hidden.new_zeros(len(weight), dtype=torch.float32) if needs[2] else None
+        self.d_bias = floats(hidden, len(weight), ALIGNMENT) if needs[2] else None
 
     def add(self, block: slice, d_products: Tensor) -> None:
         if self.d_hidden is not None:
-            _multiply(self.d_hidden[block], d_products, self.weight)
+            _sum_words(self.d_hidden[block], d_products, self.weight)
         if self.d_weight is not None:
-            _multiply(self.d_weight, d_products.T, self.hidden[block], add=block.start > 0)
+            _sum_rows(self.d_weight, d_products, self.hidden[block], add=block.start > 0)
         if self.d_bias is not None:
-            self.d_bias += d_products.sum(0, dtype=torch.float32)
+            ones = self.hidden.new_ones(len(d_products), ALIGNMENT)  # cuBLAS sums faster than torch.
+            _sum_rows(self.d_bias, d_products, ones, add=block.start > 0)
 
     def results(self) -> Gradients:
         for total in (self.d_hidden, self.d_weight, self.d_bias):
             if total is not None and self.boost is not None:
                 total.div_(self.boost)
-        return (
-            self.d_hidden,
-            None if self.d_weight is None else self.d_weight.to(self.weight_dtype),
-            self.d_bias,
-        )
+        return self.d_hidden, self.d_weight, None if self.d_bias is None else self.d_bias[:, 0].contiguous()

@@ -9,7 +9,8 @@ import triton.language as tl
 from torch import Tensor
 
 from aelfast.kernels.gpu.matrices import open_rows, open_tile
-from aelfast.kernels.gpu.tiles import LN_2, LOG2_E, LOWEST, logit_tile, share, whole_tiles
+from aelfast.kernels.gpu.tiles import LN_2, LOWEST, logit_tile, share, whole_tiles
+from aelfast.kernels.gpu.transform import transform
 
 SCAN = tl.constexpr(1024)  # Tiles' summaries read at a time.
 NO_KEY = tl.constexpr(-(2**63))
@@ -20,13 +21,13 @@ class Summaries(NamedTuple):
     """A batch of rows that has been swept, with the first tensors and constants of a `pick` kernel."""
 
     batch: slice
-    operands: tuple[Tensor, Tensor, Tensor, Tensor]
+    operands: tuple[Tensor, Tensor, Tensor | None, Tensor]
     constants: tuple[int, int, int]
 
 
 @triton.jit
 def summary_sweep(
-    hidden, weight, biases, summaries, rows, words, scale,
+    hidden, weight, biases, summaries, rows, words, scale, softcap,
     H: tl.constexpr, W_STRIDE: tl.constexpr, ROWS: tl.constexpr, WORDS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """Fill `summaries` (rows, tiles, 2) with each tile's peak logit and its mass relative to that."""
@@ -36,7 +37,7 @@ def summary_sweep(
     starts = summaries + ids * tl.cdiv(words, WORDS) * 2
     for step in tl.range(tiles, num_stages=STAGES):
         tile = first_tile + step
-        logits = logit_tile(states, weight, biases, tile, words, scale, WORDS, H, W_STRIDE)[2]
+        logits = logit_tile(states, weight, biases, None, tile, words, scale, softcap, WORDS, H, W_STRIDE)[2]
         store_summaries(starts + 2 * tile, ids < rows, logits)
 
 
@@ -77,8 +78,9 @@ def join_summaries(summaries, tiles):
 
 @triton.jit
 def revisit(
-    state, source, biases, tile, words, scale, WORDS: tl.constexpr, H: tl.constexpr, STRIDE: tl.constexpr
-):
+    state, source, biases, tile, words, scale, softcap,
+    WORDS: tl.constexpr, H: tl.constexpr, STRIDE: tl.constexpr,
+):  # fmt: skip
     """A tile's ids, and its logits less their own peak.
 
     They round differently from the sweep's. Measuring them from the sweep's peak for the tile keeps the top
@@ -86,19 +88,21 @@ def revisit(
     """
     ids = tile * WORDS + tl.arange(0, WORDS)
     if H == 0:
-        dots = tl.load(source + ids, ids < words, 0.0)
+        dots = tl.load(source + ids, ids < words, float("-inf"))
     else:
         weights = open_tile(source, tile * WORDS, words, state[0].dtype, WORDS, H, STRIDE)
         dots = tl.zeros((WORDS,), tl.float32)
         for i in tl.static_range(len(state)):
             dots += tl.sum(weights[i].to(tl.float32) * state[i].to(tl.float32), 1)
-    logits = dots * (scale * LOG2_E) + tl.load(biases + ids)
+    logits = dots
+    if biases is not None:
+        logits = transform(dots, tl.load(biases + ids), ids, words, None, scale, softcap)[0]
     return ids, logits - tl.maximum(tl.max(logits), LOWEST)
 
 
 @triton.jit
 def open_row(hidden, source, summaries, words, WORDS: tl.constexpr, H: tl.constexpr):
-    """`source` is the weight or, if H is 0, the products of all the rows with it."""
+    """`source` is the weight or, if H is 0, the rows' products with it (their logits, without `biases`)."""
     row = tl.program_id(0).to(tl.int64)
     tiles = tl.cdiv(words, WORDS)
     only = tl.zeros((1,), tl.int32)
@@ -133,7 +137,7 @@ def best_below(keys, bound):
 
 @triton.jit
 def pick_top(
-    hidden, source, biases, summaries, log_probs, chosen, words, k,
+    hidden, source, biases, summaries, log_probs, chosen, words, scale, softcap, k,
     H: tl.constexpr, W_STRIDE: tl.constexpr, WORDS: tl.constexpr, MAX_K: tl.constexpr,
 ):  # fmt: skip
     """The k best words lie in the k tiles with the highest peaks."""
@@ -149,7 +153,7 @@ def pick_top(
             found = tl.where((keys < bound) & (keys > found), keys, found)
         bound = tl.max(found)
         tile_peak, tile = from_key(bound)
-        ids, logits = revisit(state, source, biases, tile, words, 1.0, WORDS, H, W_STRIDE)
+        ids, logits = revisit(state, source, biases, tile, words, scale, softcap, WORDS, H, W_STRIDE)
         word_keys = to_keys(logits + (tile_peak - peak), ids, ids < words)
         candidates = tl.where(tl.arange(0, MAX_K)[:, None] == rank, word_keys[None, :], candidates)
 
@@ -178,7 +182,7 @@ def locate(masses, point):
 
 @triton.jit
 def pick_sample(
-    hidden, source, biases, summaries, uniform, log_probs, chosen, words, scale,
+    hidden, source, biases, summaries, uniform, log_probs, chosen, words, scale, softcap,
     H: tl.constexpr, W_STRIDE: tl.constexpr, WORDS: tl.constexpr,
 ):  # fmt: skip
     row, state, source, summaries, tiles = open_row(hidden, source, summaries, words, WORDS, H)
@@ -196,7 +200,7 @@ def pick_sample(
 
     tile_peak = tl.load(summaries + 2 * tile)
     fraction = within / relative_masses(tile_peak, tl.load(summaries + 2 * tile + 1), peak)
-    ids, logits = revisit(state, source, biases, tile, words, scale, WORDS, H, W_STRIDE)
+    ids, logits = revisit(state, source, biases, tile, words, scale, softcap, WORDS, H, W_STRIDE)
     word_masses = tl.where(ids < words, tl.exp2(logits), 0.0).to(tl.float64)
     word = tile * WORDS + tl.maximum(locate(word_masses, fraction * tl.sum(word_masses))[0], 0)
     logit = tl.sum(tl.where(ids == word, logits, 0.0)) + (tile_peak - peak)

@@ -11,7 +11,7 @@ from aelfast.kernels.gpu.tiles import HALF_PEAK, LOWEST, logit_tile, own_records
 
 @triton.jit
 def forward_sweep(
-    hidden, weight, embedding, biases, target, order, records, rows, words, scale, descending,
+    hidden, weight, embedding, biases, seeds, target, order, records, rows, words, scale, softcap, descending,
     H: tl.constexpr, D: tl.constexpr, W_STRIDE: tl.constexpr, E_STRIDE: tl.constexpr,
     ROWS: tl.constexpr, WORDS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
@@ -29,6 +29,7 @@ def forward_sweep(
     dtype: tl.constexpr = hidden.dtype.element_ty
     boost: tl.constexpr = HALF_PEAK if dtype == tl.float16 else 1.0
     states = open_rows(hidden + row * H, live, dtype, H)
+    keys = None if seeds is None else tl.load(seeds + row, live, 0)[:, None]
     if target is not None:
         skipped = tl.load(target + row, mask=live, other=-1).to(tl.int32)
 
@@ -38,7 +39,9 @@ def forward_sweep(
     sums = zero_sums(ROWS, D)
     for step in tl.range(tiles, num_stages=STAGES):
         tile = tile_at(step, first_tile, tiles, descending)
-        ids, values, logits = logit_tile(states, weight, biases, tile, words, scale, WORDS, H, W_STRIDE)
+        ids, values, logits, slopes = logit_tile(
+            states, weight, biases, keys, tile, words, scale, softcap, WORDS, H, W_STRIDE
+        )
         if target is not None:
             logits = tl.where(ids[None, :] == skipped[:, None], float("-inf"), logits)
         tile_peak = tl.max(logits, 1)
@@ -51,6 +54,8 @@ def forward_sweep(
         peak = grown
         masses = tl.exp2(logits - peak[:, None])
         mass = mass * shrink + tl.sum(masses, 1)
+        if embedding is None:
+            masses *= slopes
         if D > 0:
             sums = add_product(sums, shrink, masses * boost, values)
 

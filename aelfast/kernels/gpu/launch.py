@@ -16,7 +16,7 @@ from torch import Tensor
 from triton.runtime import driver
 
 from aelfast.kernels.gpu import sass
-from aelfast.kernels.gpu.matrices import streamed_width
+from aelfast.kernels.gpu.matrices import COPIED, copy_matrix
 
 # Kernels stay here for good: a CUDA graph may hold their code.
 _LOADED: dict[tuple[Any, ...], Any] = {}
@@ -27,7 +27,7 @@ def launch(
     kernel: Any,
     grid: tuple[int, int],
     tensors: Sequence[Tensor | None],
-    numbers: tuple[float, ...],
+    numbers: tuple[float | None, ...],
     constants: tuple[Any, ...] = (),
     warps: int = 4,
 ) -> None:
@@ -50,12 +50,12 @@ def load(
     kernel: Any,
     device: int,
     dtypes: Sequence[torch.dtype | None],
-    numbers: tuple[float, ...],
+    numbers: tuple[float | None, ...],
     constants: tuple[Any, ...],
     warps: int,
 ) -> Any:
     """Triton's CompiledKernel, ready to run on `device`. Of `numbers`, only the types matter."""
-    key = kernel.fn, device, warps, constants, *dtypes
+    key = kernel.fn, device, warps, constants, *dtypes, *map(type, numbers)
     compiled = _LOADED.get(key)
     if compiled is None:
         with _LOADING, torch.cuda.device(device):
@@ -65,9 +65,9 @@ def load(
     return compiled
 
 
-def _ordinary(number: float) -> float:
+def _ordinary(number: float | None) -> float | None:
     """A number of the same kind. Triton would specialise a kernel on a 1, or on a multiple of 16."""
-    return 3 if isinstance(number, int) else 3.0
+    return None if number is None else 3 if isinstance(number, int) else 3.0
 
 
 def _compile(kernel: Any, arguments: Sequence[Any], warps: int) -> Any:
@@ -94,13 +94,19 @@ def dense(tensor: Tensor) -> Tensor:
 
 def streamable(matrix: Tensor, dtype: torch.dtype) -> Tensor:
     """`matrix` as `dtype` with rows that can be copied asynchronously: itself if it can be, else a copy."""
-    count, width = matrix.shape
-    stride, step = matrix.stride()
+    width, (stride, step) = matrix.shape[1], matrix.stride()
     aligned = matrix.data_ptr() % 16 == 0 and stride % 2 == 0 and width % 2 == 0
     if matrix.dtype == dtype and step == 1 and aligned and width <= stride:
         return matrix
-    allocate = matrix.new_empty if streamed_width(width) == width else matrix.new_zeros
-    return allocate((count, -(-width // 8) * 8), dtype=dtype)[:, :width].copy_(matrix)
+    return with_width(matrix, width + -width % 8, dtype)[:, :width]
+
+
+def with_width(matrix: Tensor, width: int, dtype: torch.dtype) -> Tensor:
+    """A copy of `matrix` as `dtype`, cut or padded with zeros to `width` columns."""
+    count, copy = matrix.shape[0], matrix.new_empty((matrix.shape[0], width), dtype=dtype)
+    grid = -(-count * width // COPIED.value), 1
+    launch(copy_matrix, grid, (copy, dense(matrix)), (count,), (width, matrix.shape[1]))
+    return copy
 
 
 def floats(like: Tensor, *shape: int) -> Tensor:

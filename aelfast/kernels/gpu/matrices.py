@@ -10,6 +10,8 @@ import triton
 import triton.language as tl
 from triton.language.target_info import cuda_capability_geq
 
+COPIED = tl.constexpr(2048)  # The cells that a program of `copy_matrix` fills.
+
 
 @triton.constexpr_function
 def padded(width):
@@ -49,6 +51,17 @@ def part_width(width, index):
 def streamed_width(width):
     """The columns that `launch.streamable` makes readable: odd rows cannot be copied asynchronously."""
     return -(-width // 8) * 8 if width % 2 else width
+
+
+@triton.jit
+def copy_matrix(copy, source, count, WIDTH: tl.constexpr, SOURCE_WIDTH: tl.constexpr):
+    first = tl.program_id(0).to(tl.int64) * COPIED
+    live = first + tl.arange(0, COPIED) < count.to(tl.int64) * WIDTH
+    places = (first % WIDTH).to(tl.int32) + tl.arange(0, COPIED)
+    columns = places % WIDTH
+    pointers = source + first // WIDTH * SOURCE_WIDTH + (places // WIDTH * SOURCE_WIDTH + columns)
+    values = tl.load(pointers, live & (columns < SOURCE_WIDTH), 0.0)
+    tl.store(copy + first + tl.arange(0, COPIED), values.to(tl.float32), live)
 
 
 @triton.jit

@@ -2,7 +2,7 @@
 # mypy: allow-untyped-defs
 """Join the records that a sweep's blocks left. A program takes one row and COLUMNS of its columns.
 
-The backward merges also fill `terms` (4, padded rows), which is what `table_sweep` needs to know of each row.
+The backward merges also fill the `terms` that the tables' gradients need.
 """
 
 from typing import Any
@@ -14,7 +14,9 @@ from torch import Tensor
 
 from aelfast.kernels.gpu.launch import floats, launch
 from aelfast.kernels.gpu.matrices import padded
+from aelfast.kernels.gpu.terms import store_terms
 from aelfast.kernels.gpu.tiles import LN_2, LOG2_E, LOWEST, MAX_TILE, record_size, whole_tiles
+from aelfast.kernels.gpu.transform import transform
 from aelfast.kernels.interface import Soft
 
 
@@ -24,7 +26,7 @@ def run(
     splits: int,
     width: int,
     tensors: tuple[Tensor | None, ...],
-    numbers: tuple[float, ...],
+    numbers: tuple[float | None, ...],
     constants: tuple[int, ...],
 ) -> None:
     """Launch a merge of sums that are `width` wide. It waits on memory, so it reads many splits at once."""
@@ -87,18 +89,27 @@ def load_word(table, word, stride, columns, width, dtype):
 
 
 @triton.jit
-def store_terms(terms, row, rows, log_mass, factor, word, slope):
-    """The last row also fills the padding, with rows whose probabilities are all zero."""
+def word_logit(hidden, row, weight, biases, word, scale, softcap, H: tl.constexpr, STRIDE: tl.constexpr):
+    """`transform` of one word in one row, without noise."""
+    dtype: tl.constexpr = hidden.dtype.element_ty
+    units = tl.arange(0, triton.next_power_of_2(H))
+    products = load_word(hidden, row, H, units, H, dtype) * load_word(weight, word, STRIDE, units, H, dtype)
+    return transform(tl.sum(products), tl.load(biases + word), word, word + 1, None, scale, softcap)
+
+
+@triton.jit
+def store_own_terms(terms, row, rows, log_mass, factor, word, exact):
+    """The last row also fills the padding."""
     if tl.program_id(1) == 0:
-        stride = whole_tiles(rows)
         slots = row + tl.arange(0, MAX_TILE)
         own = slots == row
-        mask = own | ((row == rows - 1) & (slots < stride))
-        bits = word.to(tl.int32).to(tl.float32, bitcast=True)
-        tl.store(terms + slots, tl.where(own, log_mass, float("inf")), mask)
-        tl.store(terms + stride + slots, tl.where(own, factor, 0.0), mask)
-        tl.store(terms + 2 * stride + slots, bits, mask)
-        tl.store(terms + 3 * stride + slots, tl.where(own, slope, 0.0), mask)
+        found = (
+            tl.where(own, log_mass, float("inf")),
+            tl.where(own, factor, 0.0),
+            word,
+            tl.where(own, exact, 0.0),
+        )
+        store_terms(terms, slots, rows, found, own | ((row == rows - 1) & (slots < whole_tiles(rows))))
 
 
 @triton.jit
@@ -119,23 +130,27 @@ def merge_expected(
 
 @triton.jit
 def merge_backward(
-    records, hidden, weight, top, lse, grad_hidden, terms, rows, splits, scale,
+    records, hidden, weight, biases, top, lse, grad_hidden, terms, rows, splits, scale, softcap,
     H: tl.constexpr, STRIDE: tl.constexpr, SPLITS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
+    """The records cover every word but the `top` one, if that is given."""
     row, columns = place(COLUMNS)
     totals = tl.zeros((SPLITS,), tl.float32)
     sums = tl.zeros((COLUMNS,), tl.float32)
     for first in range(0, splits, SPLITS):
         live, statistics, partial = load_records(records, row, rows, first, splits, columns, H, SPLITS)
-        totals += tl.load(statistics, mask=live, other=0.0)
+        if top is not None:
+            totals += tl.load(statistics, mask=live, other=0.0)
         sums += tl.sum(partial, 0)
-    word, total = tl.load(top + row), tl.sum(totals)
+    if top is not None:
+        word, total = tl.load(top + row), tl.sum(totals)
+        slope = word_logit(hidden, row, weight, biases, word, scale, softcap, H, STRIDE)[1]
+        sums -= total * slope * load_word(weight, word, STRIDE, columns, H, hidden.dtype.element_ty)
     if grad_hidden is not None:
-        sums -= total * load_word(weight, word, STRIDE, columns, H, hidden.dtype.element_ty)
         tl.store(grad_hidden + row * H + columns, sums * scale, mask=columns < H)
     if terms is not None:
         centre = tl.load(records + row * record_size(H) + padded(H) + 1)
-        store_terms(terms, row, rows, tl.load(lse + row) * LOG2_E, centre, word, -total)
+        store_own_terms(terms, row, rows, tl.load(lse + row) * LOG2_E, centre, word, -total)
 
 
 @triton.jit
@@ -152,7 +167,7 @@ def add_target(others_peak, others, logit):
 @triton.jit
 def merge_loss(
     records, hidden, weight, biases, target, row_weight, mean_weight, loss, lse, grad_hidden, terms,
-    rows, splits, words, smoothing,
+    rows, splits, words, scale, softcap, smoothing,
     SUMMED: tl.constexpr, STRIDE: tl.constexpr, H: tl.constexpr, SPLITS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """The records, SUMMED wide, cover every word but the target, which joins them here."""
@@ -161,9 +176,7 @@ def merge_loss(
     word = tl.load(target + row)
     kept = word >= 0
     word = tl.maximum(word, 0)
-    units = tl.arange(0, triton.next_power_of_2(H))
-    products = load_word(hidden, row, H, units, H, dtype) * load_word(weight, word, STRIDE, units, H, dtype)
-    logit = tl.sum(products) * LOG2_E + tl.load(biases + word)
+    logit, slope = word_logit(hidden, row, weight, biases, word, scale, softcap, H, STRIDE)
 
     others_peak, others, sums, _ = join_softmax(records, row, rows, splits, columns, SUMMED, SPLITS)
     peak, shrink, mass, own_loss = add_target(others_peak, others, logit)
@@ -173,12 +186,12 @@ def merge_loss(
         tl.store(lse + row, tl.where(kept, log_mass * LN_2, 0.0))
 
     factor = tl.where(kept, tl.load(row_weight + row), 0.0)
-    slope = smoothing - others * shrink / mass  # p[target] - (1 - smoothing)
+    at_target = smoothing - others * shrink / mass  # p[target] - (1 - smoothing)
     if grad_hidden is not None:
-        sums = sums * (shrink / mass) + slope * load_word(weight, word, STRIDE, columns, H, dtype)
+        sums = sums * (shrink / mass) + at_target * slope * load_word(weight, word, STRIDE, columns, H, dtype)
         if mean_weight is not None:
             sums -= smoothing * tl.load(mean_weight + columns, mask=columns < H, other=0.0)
-        tl.store(grad_hidden + row * H + columns, tl.where(kept, factor * sums, 0.0), mask=columns < H)
+        tl.store(grad_hidden + row * H + columns, tl.where(kept, factor * scale * sums, 0.0), columns < H)
     if terms is not None:
-        slope = tl.where(kept, factor * (slope - smoothing / words), 0.0)
-        store_terms(terms, row, rows, tl.where(kept, log_mass, float("inf")), factor, word, slope)
+        exact = tl.where(kept, factor * (at_target - smoothing / words), 0.0)
+        store_own_terms(terms, row, rows, tl.where(kept, log_mass, float("inf")), factor, word, exact)

@@ -35,11 +35,11 @@ def rollout_sweep(
         lse = address(arguments + 11, tl.float32) + first_row
         grad = address(arguments + 12, DTYPE) + first_row * D
         backward_sweep(
-            hidden, weight, embedding, biases, grad, expected, top, lse, order, records, rows, words, scale,
-            1 - step % 2, H, D, W_STRIDE, E_STRIDE, ROWS, WORDS, STAGES,
+            hidden, weight, embedding, biases, None, grad, expected, top, lse, order, records, rows, words,
+            scale, None, 1 - step % 2, H, D, W_STRIDE, E_STRIDE, ROWS, WORDS, STAGES,
         )  # fmt: skip
     else:
         forward_sweep(
-            hidden, weight, embedding, biases, None, order, records, rows, words, scale,
+            hidden, weight, embedding, biases, None, None, order, records, rows, words, scale, None,
             step % 2, H, D, W_STRIDE, E_STRIDE, ROWS, WORDS, STAGES,
         )  # fmt: skip

@@ -9,10 +9,13 @@ import triton
 import triton.language as tl
 
 from aelfast.kernels.gpu.choose import store_summaries
+from aelfast.kernels.gpu.entropy import lower, store_entropy
 from aelfast.kernels.gpu.forward import store_statistics
 from aelfast.kernels.gpu.matrices import padded
 from aelfast.kernels.gpu.merge import add_target
+from aelfast.kernels.gpu.terms import LOG_PROBS, logit_gradients, open_terms
 from aelfast.kernels.gpu.tiles import HALF_PEAK, LN_2, LOG2_E, LOWEST, MAX_TILE, record_size, whole_tiles
+from aelfast.kernels.gpu.transform import transform
 
 STEP = tl.constexpr(8192)  # The words read at a time: enough bytes in flight for half the processors.
 WARPS = 16
@@ -27,10 +30,35 @@ def read(products, first, words):
 
 
 @triton.jit
-def read_logits(products, biases, first, words, scale):
-    ids, values = read(products, first, words)
-    logits = values * (scale * LOG2_E) + tl.load(biases + ids, ids < whole_tiles(words).to(tl.int32))
-    return ids, tl.where(ids < words, logits, float("-inf"))
+def read_logits(products, biases, seeds, first, words, scale, softcap):
+    """STEP ids, and their `transform`. Without `biases`, the products are logits already."""
+    ids, logits = read(products, first, words)
+    slopes = 1.0
+    if biases is not None:
+        shifts = tl.load(biases + ids, ids < whole_tiles(words).to(tl.int32))
+        key = None if seeds is None else tl.load(seeds + tl.program_id(0))
+        logits, slopes = transform(logits, shifts, ids, words, key, scale, softcap)
+    return ids, tl.where(ids < words, logits, float("-inf")), slopes
+
+
+@triton.jit
+def own_logit(products, biases, word, words, scale, softcap):
+    """`transform` of one word, without noise."""
+    product = tl.load(products + tl.program_id(0) * whole_tiles(words) + word)
+    return transform(product, tl.load(biases + word), word, words, None, scale, softcap)
+
+
+@triton.jit
+def find_top(products, biases, seeds, words, scale, softcap):
+    """The peak logit, and the first word that reaches it."""
+    peaks = tl.full((STEP,), LOWEST, tl.float32)
+    tops = tl.zeros((STEP,), tl.int32)
+    for first in range(0, words, STEP):
+        ids, logits, _ = read_logits(products, biases, seeds, first, words, scale, softcap)
+        tops = tl.where(logits > peaks, ids, tops)
+        peaks = tl.where(logits > peaks, logits, peaks)
+    peak = tl.max(peaks)
+    return peak, tl.min(tl.where(peaks == peak, tops, words - 1))
 
 
 @triton.jit
@@ -45,20 +73,14 @@ def overwrite(products, ids, values, words, DTYPE: tl.constexpr):
 
 
 @triton.jit
-def softmax_rows(products, biases, records, words, scale, D: tl.constexpr, DTYPE: tl.constexpr):
+def softmax_rows(
+    products, biases, seeds, records, words, scale, softcap, D: tl.constexpr, DTYPE: tl.constexpr
+):
     """Leave exp(logit - peak), and in `records` (rows,) the statistics that `forward_sweep` would."""
-    peaks = tl.full((STEP,), LOWEST, tl.float32)
-    tops = tl.zeros((STEP,), tl.int32)
-    for first in range(0, words, STEP):
-        ids, logits = read_logits(products, biases, first, words, scale)
-        tops = tl.where(logits > peaks, ids, tops)
-        peaks = tl.where(logits > peaks, logits, peaks)
-    peak = tl.max(peaks)
-    top = tl.min(tl.where(peaks == peak, tops, words - 1))
-
+    peak, top = find_top(products, biases, seeds, words, scale, softcap)
     total = tl.zeros((STEP,), tl.float32)
     for first in range(0, words, STEP):
-        ids, logits = read_logits(products, biases, first, words, scale)
+        ids, logits, _ = read_logits(products, biases, seeds, first, words, scale, softcap)
         masses = tl.exp2(logits - peak)
         total += masses
         overwrite(products, ids, masses * (HALF_PEAK if tl.float16 == DTYPE else 1.0), words, DTYPE)
@@ -68,7 +90,7 @@ def softmax_rows(products, biases, records, words, scale, D: tl.constexpr, DTYPE
 
 @triton.jit
 def softmax_backward_rows(
-    products, pulls, biases, grad, expected, top, lse, boost, words, scale,
+    products, pulls, biases, seeds, grad, expected, top, lse, boost, words, scale, softcap,
     D: tl.constexpr, DTYPE: tl.constexpr, PROBABILITIES: tl.constexpr,
 ):  # fmt: skip
     """Turn `pulls`, which are grad @ embedding.T or None, into `boost` times the products' gradient.
@@ -82,27 +104,28 @@ def softmax_backward_rows(
     centre = tl.sum(upstream * tl.load(expected + row * D + columns, columns < D, 0.0))
     word, log_mass = tl.load(top + row).to(tl.int32), tl.load(lse + row) * LOG2_E
     factor = scale if boost is None else scale * tl.load(boost)
+    slope = own_logit(products, biases, word, words, scale, softcap)[1]
     total = tl.zeros((STEP,), tl.float32)
     for first in range(0, words, STEP):
-        ids, logits = read_logits(products, biases, first, words, scale)
+        ids, logits, slopes = read_logits(products, biases, seeds, first, words, scale, softcap)
         probabilities = tl.exp2(logits - log_mass)
         if pulls is not None:
             d_logits = probabilities * (read(pulls, first, words)[1] - centre) * factor
             d_logits = tl.where((ids < words) & (ids != word), d_logits, 0.0)
             total += d_logits
-            overwrite(pulls, ids, d_logits, words, DTYPE)
+            overwrite(pulls, ids, d_logits * slopes, words, DTYPE)
         if PROBABILITIES:
             overwrite(
                 products, ids, probabilities * (HALF_PEAK if tl.float16 == DTYPE else 1.0), words, DTYPE
             )
     if pulls is not None:
         tl.debug_barrier()  # Another thread wrote a zero there.
-        tl.store(narrow_row(pulls, words, DTYPE) + word, -tl.sum(total))
+        tl.store(narrow_row(pulls, words, DTYPE) + word, -tl.sum(total) * slope)
 
 
 @triton.jit
 def loss_rows(
-    products, biases, target, row_weight, boost, loss, lse, words, smoothing,
+    products, biases, target, row_weight, boost, loss, lse, words, scale, softcap, smoothing,
     DTYPE: tl.constexpr, GRADIENTS: tl.constexpr,
 ):  # fmt: skip
     """Fill `loss` and `lse`. With GRADIENTS, leave `boost` times the logits' gradient."""
@@ -110,11 +133,11 @@ def loss_rows(
     word = tl.load(target + row).to(tl.int32)
     kept = word >= 0
     word = tl.maximum(word, 0)
-    logit = tl.load(products + row * whole_tiles(words) + word) * LOG2_E + tl.load(biases + word)
+    logit = own_logit(products, biases, word, words, scale, softcap)[0]
     peaks = tl.full((STEP,), LOWEST, tl.float32)
     masses = tl.zeros((STEP,), tl.float32)
     for first in range(0, words, STEP):
-        ids, logits = read_logits(products, biases, first, words, 1.0)
+        ids, logits, _ = read_logits(products, biases, None, first, words, scale, softcap)
         logits = tl.where(ids == word, float("-inf"), logits)
         grown = tl.maximum(peaks, logits)
         masses = masses * tl.exp2(peaks - grown) + tl.exp2(logits - grown)
@@ -126,20 +149,99 @@ def loss_rows(
     tl.store(lse + row, tl.where(kept, (peak + tl.log2(mass)) * LN_2, 0.0))
 
     if GRADIENTS:
-        factor = tl.load(row_weight + row) * (1.0 if boost is None else tl.load(boost))
+        factor = tl.load(row_weight + row) * (scale if boost is None else scale * tl.load(boost))
         at_target = smoothing - others * shrink / mass  # p[target] - (1 - smoothing)
         for first in range(0, words, STEP):
-            ids, logits = read_logits(products, biases, first, words, 1.0)
+            ids, logits, slopes = read_logits(products, biases, None, first, words, scale, softcap)
             d_logits = tl.where(ids == word, at_target, tl.exp2(logits - peak) * (1 / mass))
-            overwrite(
-                products, ids, tl.where(kept, (d_logits - smoothing / words) * factor, 0.0), words, DTYPE
-            )
+            d_logits = (d_logits - smoothing / words) * factor * slopes
+            overwrite(products, ids, tl.where(kept, d_logits, 0.0), words, DTYPE)
 
 
 @triton.jit
-def summary_rows(products, biases, summaries, words, scale):
+def entropy_rows(products, biases, records, words, scale, softcap):
+    """Fill `records` (rows,) as `entropy_sweep` does."""
+    peak, top = find_top(products, biases, None, words, scale, softcap)
+    rests, total = tl.zeros((STEP,), tl.float32), tl.zeros((STEP,), tl.float32)
+    for first in range(0, words, STEP):
+        ids, logits, _ = read_logits(products, biases, None, first, words, scale, softcap)
+        masses, moments = lower(1.0, 0.0, logits - peak)
+        rests += tl.where(ids == top, 0.0, masses)
+        total += moments
+    start = records + tl.program_id(0).to(tl.int64) * record_size(0)
+    store_entropy(start, peak, tl.sum(rests), top, tl.sum(total), None)
+
+
+@triton.jit
+def entropy_backward_rows(products, biases, terms, boost, rows, words, scale, softcap, DTYPE: tl.constexpr):
+    """Leave `boost` times the products' gradient. `terms` has `rows` rows, and starts at this block's."""
+    known = open_terms(terms, tl.program_id(0), rows, LOG_PROBS, 0)
+    factor = scale if boost is None else scale * tl.load(boost)
+    for first in range(0, words, STEP):
+        ids, logits, slopes = read_logits(products, biases, None, first, words, scale, softcap)
+        d_logits = logit_gradients(logits, None, ids, known, 0.0, LOG_PROBS)
+        overwrite(products, ids, d_logits * factor * slopes, words, DTYPE)
+
+
+@triton.jit
+def restrict_rows(products, biases, banned, words, scale, softcap, bans, dropped):
+    """Leave the logits, with -inf for the `bans` words of `banned`, and outside the nucleus.
+
+    That is what remains when the rarest words, with up to the share `dropped` of the mass, have gone.
+    """
+    for first in range(0, words, STEP):
+        ids, logits, _ = read_logits(products, biases, None, first, words, scale, softcap)
+        overwrite(products, ids, logits, words, tl.float32)
+    tl.debug_barrier()
+    if banned is not None:
+        for first in range(0, bans, MAX_TILE):
+            places = first + tl.arange(0, MAX_TILE)
+            word = tl.load(banned + tl.program_id(0).to(tl.int64) * bans + places, places < bans, -1)
+            tl.store(narrow_row(products, words, tl.float32) + word, float("-inf"), word >= 0)
+        tl.debug_barrier()
+    if dropped is not None:
+        peak = find_top(products, None, None, words, scale, None)[0]
+        floor = least_kept_mass(products, words, peak, dropped)
+        for first in range(0, words, STEP):
+            ids, logits, _ = read_logits(products, None, None, first, words, scale, None)
+            kept = tl.where(tl.exp2(logits - peak) < floor, float("-inf"), logits)
+            overwrite(products, ids, kept, words, tl.float32)
+
+
+@triton.jit
+def least_kept_mass(logits, words, peak, dropped):
+    """A bisection in place of a sort. Masses up to 1 have 30 bits, and each pass settles two of them."""
+    allowed = dropped * masses_below(logits, words, peak, 0x40000000, 0)[0]
+    bits = tl.zeros((), tl.int32)
+    for step in range(15):
+        unit = 1 << 28 - 2 * step
+        below = masses_below(logits, words, peak, bits, unit)
+        for i in tl.static_range(3):
+            bits += tl.where(below[i] <= allowed, unit, 0)
+    return tl.minimum(bits.to(tl.float32, bitcast=True), 1.0)
+
+
+@triton.jit
+def masses_below(logits, words, peak, bits, unit):
+    """The sums of the masses whose bits are less than `bits` plus one, two and three times `unit`."""
+    low, middle, high = (
+        tl.zeros((STEP,), tl.float32),
+        tl.zeros((STEP,), tl.float32),
+        tl.zeros((STEP,), tl.float32),
+    )
+    for first in tl.range(0, words, STEP, num_stages=3):
+        masses = tl.exp2(read_logits(logits, None, None, first, words, 1.0, None)[1] - peak)
+        keys = masses.to(tl.int32, bitcast=True)
+        low += tl.where(keys < bits + unit, masses, 0.0)
+        middle += tl.where(keys < bits + 2 * unit, masses, 0.0)
+        high += tl.where(keys < bits + 3 * unit, masses, 0.0)
+    return tl.sum(low), tl.sum(middle), tl.sum(high)
+
+
+@triton.jit
+def summary_rows(products, biases, summaries, words, scale, softcap):
     """Fill `summaries` as `summary_sweep` does, in tiles of MAX_TILE. A program takes STEP words."""
-    logits = read_logits(products, biases, tl.program_id(1) * STEP, words, scale)[1]
+    logits = read_logits(products, biases, None, tl.program_id(1) * STEP, words, scale, softcap)[1]
     count = tl.cdiv(words, MAX_TILE)
     tiles = tl.program_id(1) * (STEP // MAX_TILE) + tl.arange(0, STEP // MAX_TILE)
     places = summaries + (tl.program_id(0).to(tl.int64) * count + tiles) * 2

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from aelfast.kernels.gpu.launch import dense, floats, launch
 from aelfast.kernels.gpu.matrices import add_product, inner, open_tile, padded
+from aelfast.kernels.gpu.transform import LOG2_E, transform
 
 DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
-LOG2_E = tl.constexpr(math.log2(math.e))
 LN_2 = tl.constexpr(math.log(2))
 # Where a running maximum starts. It is finite, so that words banned by -inf never give -inf - -inf.
 LOWEST = tl.constexpr(-3.4028234663852886e38)
@@ -112,12 +112,16 @@ def stage_bias(bias: Tensor | None, weight: Tensor, scale: float) -> Tensor:
 
 @triton.jit
 def logit_tile(
-    states, weight, biases, tile, words, scale, WORDS: tl.constexpr, H: tl.constexpr, STRIDE: tl.constexpr
-):
-    """One step of a sweep: the words' ids (WORDS,), their block of weights, and logits (rows, WORDS)."""
+    states, weight, biases, seeds, tile, words, scale, softcap,
+    WORDS: tl.constexpr, H: tl.constexpr, STRIDE: tl.constexpr,
+):  # fmt: skip
+    """One step of a sweep: the words' ids (WORDS,), their block of weights, and `transform` (rows, WORDS)."""
     ids = tile * WORDS + tl.arange(0, WORDS)
     weights = open_tile(weight, tile * WORDS, words, states[0].dtype, WORDS, H, STRIDE)
-    return ids, weights, inner(states, weights) * (scale * LOG2_E) + tl.load(biases + ids)[None, :]
+    logits, slopes = transform(
+        inner(states, weights), tl.load(biases + ids)[None, :], ids[None, :], words, seeds, scale, softcap
+    )
+    return ids, weights, logits, slopes
 
 
 @triton.jit

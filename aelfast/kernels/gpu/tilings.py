@@ -44,6 +44,7 @@ class Load(NamedTuple):
     streamed: tuple[int, ...]  # The widths of those that it streams.
     summed: int  # The width of its running sums.
     rounds: bool = False  # Whether the streamed ones are stored in float32, and rounded as they are read.
+    vectors: int = 4  # The floats that are streamed beside each of their rows.
 
 
 # In order of preference. Triton keeps `stages` - 2 tiles in flight while it multiplies.
@@ -61,6 +62,8 @@ TILINGS = [
 # Two of these on a Hopper processor take turns: one's exponentials run behind the other's products. They read
 # twice the bytes from L2, which only the loss can afford, as both its products take the same tile.
 PAIRED = Tiling(64, 64, 4, 3, together=2)
+# For the tables' gradients from few rows.
+BY_STRIPS = Tiling(64, FEW_ROWS, 4, 3)
 
 
 def shared_bytes(tiling: Tiling, load: Load, gpu: Card) -> int:
@@ -72,7 +75,7 @@ def shared_bytes(tiling: Tiling, load: Load, gpu: Card) -> int:
     summed = [1 << bit for bit in range(10) if padded(load.summed) >> bit & 1]
     if gpu.product == "tcgen05":  # Each part's product is a stage of its own, and the widest waits longest.
         streamed += sum(2 * width * waits for waits, width in enumerate(summed, 1))
-    vectors = 16 * (tiling.stages - 1)
+    vectors = 4 * load.vectors * (tiling.stages - 1)
     factors = 0 if gpu.product == "wgmma" else 2 * tiling.held  # On their way to the second product.
     results = 4 * tiling.held * max(summed, default=0)  # On their way out, in the buffers' place.
     return max(held + tiling.tile * (streamed + vectors + factors), results) + 512  # For reductions.
@@ -143,6 +146,7 @@ def plan(
     held_count: int,
     streamed_count: int,
     stored: torch.dtype | None = None,
+    vectors: int = 4,
 ) -> Plan | None:
     """How to launch a sweep with that `Load`, or None if it does not stay on chip.
 
@@ -152,7 +156,7 @@ def plan(
         return None
     gpu, few = card(device), held_count <= FEW_ROWS
     for rounds in (True, False) if few and stored == torch.float32 else (False,):
-        if found := candidates(Load(held, streamed, summed, rounds), gpu, few):
+        if found := candidates(Load(held, streamed, summed, rounds, vectors), gpu, few):
             tiling = found[0]
             held_blocks, at_once = -(-held_count // tiling.held), gpu.processors * tiling.together
             splits = count_splits(held_blocks, -(-streamed_count // tiling.tile), at_once)
