@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from aelfast.doctor import timing
-from aelfast.kernels.gpu import blocked, merge, sweeps, table, tiles, tilings
+from aelfast.kernels.gpu import blocked, launch, merge, sweeps, table, tiles, tilings
 from tests.gpu.compiler import CARDS
 from tools import gpu_check, gpu_kit, gpu_tilings
 
@@ -104,7 +104,7 @@ def test_the_sweep_of_tilings_tries_each_and_cublas(monkeypatch):
     monkeypatch.setattr(gpu_tilings, "REPEATS", 1)
     monkeypatch.setattr(timing, "alone", lambda work, device: len(work()))
     monkeypatch.setattr(tilings, "card", lambda device: CARDS["sm_90"])
-    for module in (sweeps, blocked, merge, table, tiles):
+    for module in (sweeps, blocked, launch, merge, table, tiles):
         monkeypatch.setattr(
             module, "launch", lambda kernel, *args: shapes.append((kernel.fn.__name__, args[3:]))
         )
