@@ -71,4 +71,9 @@ def gru(packed: PackedSequence, state: Tensor, cell: nn.GRUCell) -> tuple[Packed
         outputs = torch.cat(states)
     if packed.unsorted_indices is not None:
         last = last.index_select(0, packed.unsorted_indices)
-    return packed._replace(data=outputs), last
+    return with_data(packed, outputs), last
+
+
+def with_data(packed: PackedSequence, data: Tensor) -> PackedSequence:
+    """`packed._replace(data=data)`, of which torch.compile makes an empty tuple."""
+    return PackedSequence(data, packed.batch_sizes, packed.sorted_indices, packed.unsorted_indices)

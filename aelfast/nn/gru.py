@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import PackedSequence
 from aelfast import kernels
 from aelfast.kernels import exporting
 from aelfast.nn.compiling import allow_in_compiler
-from aelfast.nn.functional import gru_layer
+from aelfast.nn.functional import gru_layer, with_data
 from aelfast.ops import _checks
 
 # Below this, packing the weights costs more than it saves.
@@ -21,7 +21,7 @@ class GRU(nn.GRU):
     """torch.nn.GRU on our kernels. Unlike torch's, it is traced by torch.compile."""
 
     def forward(self, input: Tensor | PackedSequence, hx: Tensor | None = None) -> tuple[Any, Tensor]:
-        if exporting.to_onnx():  # ONNX has a GRU of its own, for any length.
+        if exporting.to_onnx() or torch.jit.is_tracing():  # Both have a GRU of their own, for any length.
             return super().forward(input, hx)
         packed = isinstance(input, PackedSequence)
         data = _checks.leading("input", input.data if isinstance(input, PackedSequence) else input)
@@ -44,7 +44,7 @@ class GRU(nn.GRU):
             outputs, last = _layers(
                 self, data, input.batch_sizes, self.permute_hidden(state, input.sorted_indices)
             )
-            return input._replace(data=outputs), self.permute_hidden(last, input.unsorted_indices)
+            return with_data(input, outputs), self.permute_hidden(last, input.unsorted_indices)
 
         data = data.transpose(0, 1) if swap else data
         if data.shape[0] == 0:

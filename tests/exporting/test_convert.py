@@ -7,7 +7,7 @@ import warnings
 import pytest
 import torch
 from torch import nn
-from torch.nn.utils import parametrizations, parametrize, prune
+from torch.nn.utils import parametrizations, parametrize, prune, rnn
 
 import aelfast
 from aelfast import convert
@@ -137,6 +137,25 @@ def test_a_converted_model_compiles_to_one_graph_and_torchs_gru_is_still_refused
     convert(model)
     torch.testing.assert_close(results(compiled), results(model))
     assert is_fused(compiled) and not torch._dynamo.config.allow_rnn
+
+
+def test_compiled_code_gets_its_packed_sequence_back():
+    def encode(x):
+        packed = rnn.pack_padded_sequence(x, [2, 5, 3, 5], enforce_sorted=False)
+        return rnn.pad_packed_sequence(gru(packed)[0])
+
+    gru = nn.GRU(6, 6)
+    expected = encode(X)
+    convert(gru)
+    torch.testing.assert_close(torch.compile(encode, backend="eager")(X), expected)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_trace_holds_torchs_gru_for_any_length():
+    gru = convert(nn.GRU(6, 6))
+    traced = torch.jit.trace(gru, X[:3, :2])
+    assert "aten::gru" in str(traced.graph)
+    torch.testing.assert_close(traced(X), gru(X))
 
 
 @pytest.mark.parametrize("first", ["aelfast.nn", "torch._dynamo"])
