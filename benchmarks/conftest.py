@@ -97,10 +97,8 @@ def corpus_file(tmp_path_factory: pytest.TempPathFactory) -> Path:
     words = ["".join(letters) for letters in islice(product(string.ascii_lowercase, repeat=4), size)]
     sizes = inputs.lengths(160_000, 30)
     ids = torch.cat([torch.arange(size), inputs.word_ids(size, int(sizes.sum()) - size)])
-    sentences = [
-        " ".join(words[i] for i in some.tolist())
-        for some in ids[torch.randperm(len(ids))].split(sizes.tolist())
-    ]
+    shuffled = map(words.__getitem__, ids[torch.randperm(len(ids))].tolist())
+    sentences = [" ".join(islice(shuffled, size)) for size in sizes.tolist()]
     path = tmp_path_factory.mktemp("corpus") / "pairs.tsv"
     path.write_text(
         "".join(f"{query}\t{reply}\n" for query, reply in zip(sentences[::2], sentences[1::2], strict=True))

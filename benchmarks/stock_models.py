@@ -1,21 +1,22 @@
 """Our models with stock PyTorch in the place of each of our ops."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from aelfast.models.attention import AttentionSeq2Seq
 from aelfast.models.generator import Generator, State
 from aelfast.models.seq2seq import Seq2Seq
+from aelfast.models.sequences import within
 from aelfast.nn import AttentionGRU, Rollout
 from aelfast.nn.attention import Memory
 from aelfast.nn.projection import FrozenProjection
 from aelfast.text.batches import Tokens
-from aelfast.text.vocabulary import END, GO
+from aelfast.text.vocabulary import END, GO, PAD
 from benchmarks import stock
 
 
@@ -27,6 +28,30 @@ class Ops(NamedTuple):
     topk: Callable[..., Any] = stock.topk
     sample: Callable[..., Any] = stock.sample
     attention_step: Callable[..., Any] = stock.attention_step
+
+
+def for_graphs(compiled: bool) -> Ops:
+    """The ops that a CUDA graph can hold."""
+    if not compiled:
+        return Ops(_loss_of_words, sample=_sample_by_gumbel)
+    loss, embed, attention_step = (
+        torch.compile(op, dynamic=False) for op in (_loss_of_words, stock.embed, stock.attention_step)
+    )
+    return Ops(loss, embed, stock.topk, torch.compile(_sample_by_gumbel, dynamic=True), attention_step)
+
+
+def _loss_of_words(
+    hidden: Tensor, weight: Tensor, bias: Tensor, target: Tensor, reduction: str = "mean"
+) -> Tensor:
+    """`stock.loss`, where the padding that a graph's batches keep costs nothing."""
+    losses = F.cross_entropy(F.linear(hidden, weight, bias), target, ignore_index=PAD, reduction="none")
+    return losses.float().mean() if reduction == "mean" else losses
+
+
+def _sample_by_gumbel(hidden: Tensor, weight: Tensor, bias: Tensor) -> tuple[None, Tensor]:
+    """A GPU draws noise faster than it sums along a row. The trainer needs no log-probabilities."""
+    scores = F.linear(hidden, weight, bias)
+    return None, (scores - (-torch.rand_like(scores, dtype=torch.float32).log()).log()).argmax(1)
 
 
 def adopt(model: Generator, ops: Ops) -> None:
@@ -66,8 +91,8 @@ class StockOutput(FrozenProjection):
         log_probs, ids = self._call(self.ops.topk, hidden, self.bias, k)
         return log_probs.float(), ids
 
-    def sample(self, hidden: Tensor, *, banned: Sequence[int] = (), **_: Any) -> Any:
-        return self._call(self.ops.sample, hidden, self._without(banned))
+    def sample(self, hidden: Tensor, **_: Any) -> Any:
+        return self._call(self.ops.sample, hidden, self.bias)
 
     def cross_entropy(self, hidden: Tensor, target: Tensor, *, reduction: str = "mean", **_: Any) -> Tensor:
         if reduction == "none":
@@ -95,7 +120,10 @@ class StockSeq2Seq(StockLosses, Seq2Seq):
     _predict = Generator._predict
 
     def teacher_force(self, inputs: PackedSequence, state: State) -> Tensor:
-        return self.layer(inputs, state.hidden[None].to(inputs.data.dtype))[0].data
+        first = state.hidden[None].to(inputs.data.dtype)
+        if inputs.sorted_indices is None:
+            return self.layer(inputs.data.unflatten(0, (-1, first.shape[1])), first)[0].flatten(0, 1)
+        return self.layer(inputs, first)[0].data
 
     def advance(self, inputs: Tensor, state: State) -> tuple[Tensor, State]:
         hidden = self.cell(inputs, state.hidden)
@@ -103,7 +131,43 @@ class StockSeq2Seq(StockLosses, Seq2Seq):
 
     def soft_replier(self, output: FrozenProjection, **settings: Any) -> Callable[..., Rollout]:
         tables = [_cast(table) for table in (*self.projection.parameters(), self.embedding.weight)]
-        return partial(self._roll, *tables, **settings)
+        aligned = F.pad(tables[2], (0, -tables[2].shape[1] % 16)) if tables[2].is_cuda else None
+
+        def reply(queries: Tokens, steps: int, lengths: Tensor | None) -> Rollout:
+            if queries.places is None:
+                return self._roll(*tables, queries, steps, lengths, **settings)
+            return self._roll_every_row(*tables[:2], aligned, queries, steps, lengths, **settings)
+
+        return reply
+
+    def _roll_every_row(
+        self,
+        weight: Tensor,
+        bias: Tensor,
+        table: Tensor,
+        queries: Tokens,
+        steps: int,
+        lengths: Tensor | None,
+        **settings: Any,
+    ) -> Rollout:
+        """For a CUDA graph, which cannot drop rows. The `table` is padded to a width that cuBLAS likes."""
+        state, width = self.start(queries).hidden, self.cell.input_size
+        fed, outputs, tops = table[GO, :width].expand(len(state), -1), [], []
+        for noise in settings["noise_std"] * torch.randn(steps, *state.shape, device=state.device):
+            state = self.cell(fed, state)
+            with torch.autocast(state.device.type, enabled=False):
+                tables = (state + noise).to(weight.dtype), weight, table, bias
+                if settings["straight_through"]:
+                    fed, top = self.ops.embed(*tables, with_top=True)
+                    fed = table[top] + (fed - fed.detach())
+                    tops.append(top)
+                else:
+                    fed = self.ops.embed(*tables)
+            outputs.append(fed := fed[:, :width])
+        lengths = torch.full_like(queries.lengths, steps) if lengths is None else lengths.clamp(max=steps)
+        words = torch.stack(tops, 1) if tops else lengths.new_zeros(len(lengths), steps)
+        lengths = lengths.minimum(((words == END).cumsum(1) == 0).sum(1) + 1)
+        return Rollout(torch.stack(outputs, 1) * within(lengths, steps)[..., None], words, lengths)
 
     def _roll(
         self,
@@ -147,9 +211,17 @@ class StockAttention(AttentionGRU):
         return Memory(encoded, self.key(encoded), encoded, lengths)
 
     def forward(
-        self, inputs: Tensor, state: Tensor, memory: Memory, lengths: Tensor
+        self, inputs: Tensor, state: Tensor, memory: Memory, lengths: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         """Dropping rows copies their memory's gradient, so it waits until half of them have finished."""
+        if lengths is None:
+            padding, steps = ~within(memory.lengths, memory.keys.shape[1]), []
+            for column in inputs.transpose(0, 1).contiguous():
+                steps.append(
+                    self.ops.attention_step(self, column, state, memory.keys, memory.encoded, padding)
+                )
+                state = steps[-1][0]
+            return tuple(torch.stack(part, 1) for part in zip(*steps, strict=True))
         lengths, order = lengths.sort(descending=True)
         inputs, state, encoded, keys = (part[order] for part in (inputs, state, memory.encoded, memory.keys))
         padding = torch.arange(encoded.shape[1], device=order.device) >= memory.lengths[order, None]

@@ -2,7 +2,11 @@
 
 The rival is our own trainer with stock PyTorch in the place of each of our ops. So it packs its sequences,
 skips finished rows, and has the same discriminator, sparse embedding gradient and fused optimiser. Both
-sides take the full softmax; benchmarks/training times the sampled one.
+sides take the full softmax; benchmarks/training times the sampled one. On a GPU the rival is also replayed
+in our trainer's CUDA graphs, eager and compiled.
+
+The work is that of the papers: pairs of any length, gan-ael-paper's rollouts as long as the real replies,
+and Adver-REGS with five steps of the discriminator on samples, and rewards from completions.
 """
 
 import copy
@@ -25,7 +29,7 @@ from aelfast.training.stages import build_stages
 from aelfast.training.steps import Stepper
 from aelfast.training.validation import Validation
 from benchmarks import inputs, stock, stock_models
-from benchmarks.harness import Contest, Tally
+from benchmarks.harness import Contest, Tally, peak_megabytes
 from benchmarks.inputs import Shape, forward_and_backward
 from benchmarks.stock_models import Ops
 
@@ -54,6 +58,17 @@ def best_ops(contest: Contest, shape: Shape, stage: str) -> dict[str, Callable[.
     return best
 
 
+def variants(ops: Ops, recipe: str, stage: str) -> dict[str, Ops]:
+    rivals = {"each op's best": ops}
+    if recipe == "mixed":
+        rivals["each op's best, compiled attention"] = ops._replace(
+            attention_step=torch.compile(stock.attention_step, dynamic=True)
+        )
+    if stage == "ael":  # As rows finish, the best form changes.
+        rivals["each op's best, eager embedding"] = ops._replace(embed=stock.embed)
+    return rivals
+
+
 @pytest.mark.parametrize(
     ("recipe", "stage", "target", "gpu_target"),
     [
@@ -71,6 +86,8 @@ def test_step(
     settings |= {"training.softmax": "full"}
     # The stock models have no form of the matcher's term, and steering's measurements are a validation.
     settings |= {"ael.matcher_weight": 0, "ael.longest_rollout": 0, "ael.steering": False}
+    settings |= {"text.min_length": 1, "regs.reward": "completions", "regs.discriminator_steps": 5}
+    settings |= {"regs.beam_share": 0} | ({"ael.stop_at_end": False} if recipe == "gan-ael-paper" else {})
     settings |= {"text.max_vocabulary": KIMS_VOCABULARY} if recipe == "mixed" else {}
     config, data = resolve(recipe, settings), [str(corpus_file)]
     corpus = prepare(data, data, [], config.text, ReadOptions(), 0)
@@ -81,41 +98,50 @@ def test_step(
         # As trained weights do, these spread the logits, and end a reply after some ten words.
         weight.normal_(0, 3 / weight.shape[1] ** 0.5)
         weight[END], bias[END] = 0, -2.0 if stage == "regs" else -3.3
+    start.to(contest.device)
 
     # Every side repeats one batch and its noise, at a rate too small to change the work.
     rows = corpus.train.indices(0, getattr(config, stage).batch_size, 0)
     corpus.train.indices = lambda *_: rows
 
-    def work(dtype: torch.dtype, ops: Ops | None = None) -> Work:
-        networks, cluster, steps = copy.deepcopy(start).to(contest.device), Cluster(config.machine), count()
-        cluster.dtype = dtype
+    def work(dtype: torch.dtype, ops: Ops | None = None, graphs: bool = False) -> Work:
+        networks, cluster, steps = copy.deepcopy(start), Cluster(config.machine), count()
+        cluster.dtype, cluster.cuda_graphs = dtype, graphs
         if ops:
             stock_models.adopt(networks.generator, ops)
         stages = build_stages(config, networks, corpus, Validation(corpus.valid, config.training, cluster))
         stepper = Stepper(stages[config.stages.index(stage)], cluster)
-        cluster.seed = lambda *_: torch.manual_seed(0)
+        cluster.seed = lambda *_: Cluster.seed(cluster, 0)
 
         def step() -> None:
             assert stepper.step(next(steps), 1e-6).finite
 
+        # Two rounds of the stage's kinds of step, after which each has been captured.
+        for _ in range(graphs * 2 * (config.ael.discriminator_every if stage == "ael" else 1)):
+            step()
+        assert not graphs or stepper.graphs.captured
         return step
 
-    tokens = int(corpus.train.batch(rows).reply.lengths.sum())
-    ops = Ops(**best_ops(contest, Shape(tokens, *weight.shape), stage))
-    rivals = {"each op's best": ops}
-    if recipe == "mixed":
-        rivals["each op's best, compiled attention"] = ops._replace(
-            attention_step=torch.compile(stock.attention_step, dynamic=True)
-        )
-    if stage == "ael":  # As rows finish, the best form changes.
-        rivals["each op's best, eager embedding"] = ops._replace(embed=stock.embed)
+    on_gpu = contest.device.type == "cuda"
+    if on_gpu:  # Without graphs the host is the limit, and no other form of an op has fewer launches.
+        works = {"eager": work(contest.dtype, ops := Ops())}
+        for name, compiled in ("eager", False), ("compiled", True):
+            works[f"{name}, in our CUDA graphs"] = work(
+                contest.dtype, stock_models.for_graphs(compiled), True
+            )
+    else:
+        shape = Shape(int(corpus.train.batch(rows).reply.lengths.sum()), *weight.shape)
+        ops = Ops(**best_ops(contest, shape, stage))
+        works = {name: work(contest.dtype, own) for name, own in variants(ops, recipe, stage).items()}
     tally = Tally()
     work(contest.dtype, Ops(*map(tally.counting, ops[:4])))()
-    contest(
-        work(contest.dtype),
-        {name: work(contest.dtype, ops) for name, ops in rivals.items()},
-        plain=None if stage == "regs" else work(torch.float32, Ops()),  # That would take minutes.
-        target=target,
-        gpu_target=gpu_target,
-        **vars(tally),
-    )
+    ours = work(contest.dtype, graphs=on_gpu)
+    # For Adver-REGS, that would take a CPU minutes.
+    plain = work(torch.float32, Ops()) if contest.with_plain and stage != "regs" else None
+    contest(ours, works, plain=plain, target=target, gpu_target=gpu_target, **vars(tally))
+    if on_gpu:  # A replay allocates nothing, so memory is that of both sides without graphs.
+        info, unaided = contest.benchmark.extra_info, work(contest.dtype)
+        unaided()
+        info["speedup_over_stock_without_graphs"] = info["alone_ms"]["eager"] / info["ms"]
+        info["megabytes"] = peak_megabytes(unaided, contest.device)
+        info["rival_megabytes"] = peak_megabytes(works["eager"], contest.device)

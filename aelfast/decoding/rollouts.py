@@ -27,10 +27,24 @@ class Completions(NamedTuple):
 def sample_replies(
     generator: Generator, output: FrozenProjection, queries: Tokens, max_length: int
 ) -> Tokens:
-    """A reply to each query, of at most `max_length` units and the end word."""
+    """A reply to each query, of at most `max_length` units and the end word.
+
+    If the queries keep their padding, so do the replies: every row takes every step, and nothing waits.
+    """
+    if queries.places is not None:
+        return _sample_every_row(generator, output, queries, max_length)
     ids = queries.ids.new_full((len(queries.ids), max_length + 1), PAD)
     start = torch.zeros_like(queries.lengths)
     return _finish(generator, output, generator.start(queries), torch.full_like(start, GO), ids, start)
+
+
+def ended_by(ids: Tensor, longest: Tensor | int) -> Tokens:
+    """Each row of `ids` (B, T) up to its end word, or with one after `longest` (B,) units; padding kept."""
+    columns = torch.arange(ids.shape[1], device=ids.device)
+    ending = (ids == END) | (columns >= (longest[:, None] if isinstance(longest, Tensor) else longest))
+    last = (ending.cumsum(1) == 0).sum(1, keepdim=True)
+    ids = ids.masked_fill(columns == last, END).masked_fill(columns > last, PAD)
+    return Tokens(ids, last[:, 0] + 1, places=torch.arange(ids.numel(), device=ids.device))
 
 
 @torch.no_grad()
@@ -52,19 +66,31 @@ def complete_prefixes(
     return Completions(_finish(generator, output, state, replies[rows, steps], ids, steps + 1), rows, steps)
 
 
+def _sample_every_row(
+    generator: Generator, output: FrozenProjection, queries: Tokens, max_length: int
+) -> Tokens:
+    state, words, output = generator.start(queries), [torch.full_like(queries.lengths, GO)], _policy(output)
+    for uniform in torch.rand(max_length, len(queries.ids), dtype=torch.float64, device=queries.ids.device):
+        features, state = generator.step(words[-1], state)
+        words.append(output.sample(features, uniform=uniform)[1])
+    return ended_by(torch.stack(words, 1).roll(-1, 1), max_length)
+
+
+def _policy(output: FrozenProjection) -> FrozenProjection:
+    """The unknown word stays: real replies have it too, so its absence would give the samples away."""
+    return output.without(PAD, GO)
+
+
 def _finish(
     generator: Generator, output: FrozenProjection, state: State, words: Tensor, ids: Tensor, lengths: Tensor
 ) -> Tokens:
     """Fill `ids` (N, T) from `lengths` (N,) on, in place. `state` has read all but the last `words` (N,)."""
-    rows = torch.arange(len(ids), device=ids.device)
+    rows, output = torch.arange(len(ids), device=ids.device), _policy(output)
     while len(going := (words != END).nonzero()[:, 0]):
         rows = rows[going]
         features, state = generator.step(words[going], state.select(going))
         columns = lengths[rows]
         uniform = torch.rand(len(rows), dtype=torch.float64, device=ids.device)
-        # The unknown word stays: real replies have it too, so its absence would give the samples away.
-        words = output.sample(features, uniform=uniform, banned=[PAD, GO])[1].where(
-            columns < ids.shape[1] - 1, END
-        )
+        words = output.sample(features, uniform=uniform)[1].where(columns < ids.shape[1] - 1, END)
         ids[rows, columns], lengths[rows] = words, columns + 1
     return Tokens(ids[:, : int(lengths.max())], lengths, None)

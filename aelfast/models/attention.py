@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import PackedSequence
 from aelfast.models.config import ModelConfig
 from aelfast.models.generator import EMBEDDING_STD, Generator, State, TiedProjection
 from aelfast.models.linear import Linear
-from aelfast.models.sequences import lengths_of, pack_as, pad, with_data
+from aelfast.models.sequences import compact, lengths_of, pack_as, pad, read, with_data
 from aelfast.models.syllables import SyllableCNN
 from aelfast.nn import GRU, AttentionGRU, Rollout
 from aelfast.nn.attention import Memory
@@ -94,17 +94,17 @@ class AttentionSeq2Seq(Generator):
         """
         words, inputs, targets = self.look_up(batch)
         rows, hidden = len(batch.query.ids), self.bridge.out_features
-        forward = self._read(words, batch.query)[0].data[:, :hidden]
+        forward = compact(self._read(words, batch.query)[0].data[:, :hidden], batch.query)
         next_words = pack_as(F.pad(batch.query.ids[:, 1:], (0, 1), value=PAD), words)
         nothing = self.decoder.prepare(
             forward.new_zeros(rows, 1, self.memory_size), torch.ones_like(batch.query.lengths)
         )
         features = [
             self._read_out(F.pad(forward, (0, self.memory_size))),
-            self.teacher_force(inputs, State(forward.new_zeros(rows, hidden), nothing)),
+            compact(self.teacher_force(inputs, State(forward.new_zeros(rows, hidden), nothing)), batch.reply),
         ]
-        loss = self.cross_entropy(torch.cat(features), torch.cat([next_words.data, targets.data]), candidates)
-        return loss, len(next_words.data) - rows + len(targets.data)
+        ids = torch.cat([compact(next_words.data, batch.query), compact(targets.data, batch.reply)])
+        return self.cross_entropy(torch.cat(features), ids, candidates), len(ids) - rows
 
     def soft_reply(
         self,
@@ -147,8 +147,8 @@ class AttentionSeq2Seq(Generator):
         if queries.spellings is not None:
             words = pack_as(self._spell(pad(words), queries), words)
         vectors = self.dropout(words.data)
-        states, last = self.encoder(with_data(words, vectors))
-        return with_data(words, torch.cat([states.data, vectors.to(last.dtype)], dim=1)), last
+        states, last = read(self.encoder, with_data(words, vectors), queries.lengths)
+        return with_data(words, torch.cat([states, vectors.to(last.dtype)], dim=1)), last
 
     def _read_out(self, joined: Tensor) -> Tensor:
         """The features (N, D) of the decoder's states and contexts, `joined` (N, 3H + D)."""

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from aelfast.models.config import ModelConfig
-from aelfast.models.sequences import pack, pad, with_data
+from aelfast.models.sequences import compact, expand, pack_for, pad, with_data
 from aelfast.nn import Rollout
 from aelfast.nn.attention import Memory
 from aelfast.nn.packed_tables import freeze
@@ -42,7 +42,10 @@ class State(NamedTuple):
 
 
 class Scored(NamedTuple):
-    """Each word's `log_probs` (B, T) and the `features` (B, T, F) that predicted it; zero past a reply."""
+    """Each word's `log_probs` (B, T) and the `features` (B, T, F) that predicted it.
+
+    Both are zero past a reply, but for the features of a batch that keeps its padding.
+    """
 
     log_probs: Tensor
     features: Tensor
@@ -51,7 +54,7 @@ class Scored(NamedTuple):
 def teacher_forcing(replies: Tokens) -> tuple[PackedSequence, PackedSequence]:
     """The ids that the decoder reads, and those that it is to predict."""
     previous = F.pad(replies.ids[:, :-1], (1, 0), value=GO)
-    both = pack(torch.stack([previous, replies.ids], dim=2), replies.on_host().lengths)
+    both = pack_for(torch.stack([previous, replies.ids], dim=2), replies)
     return with_data(both, both.data[:, 0]), with_data(both, both.data[:, 1])
 
 
@@ -126,7 +129,7 @@ class Generator(nn.Module, ABC):
 
     def start(self, queries: Tokens) -> State:
         """The state before a reply's first step, whose input is `GO`."""
-        ids = pack(queries.ids, queries.on_host().lengths)
+        ids = pack_for(queries.ids, queries)
         return self.encode(with_data(ids, self.embedding(ids.data)), queries)
 
     def step(self, ids: Tensor, state: State) -> tuple[Tensor, State]:
@@ -142,25 +145,28 @@ class Generator(nn.Module, ABC):
     def loss(
         self, batch: Batch, output: FrozenProjection | None = None, candidates: Candidates | None = None
     ) -> tuple[Tensor, int]:
-        """The replies' summed negative log-likelihood, and their number of tokens.
+        """The replies' summed negative log-likelihood, and their number of tokens, or of `places`.
 
         With the frozen `output`, there is no dropout before it. With `candidates`, it is a sampled softmax's.
         """
-        features, targets = self._predict(batch)
+        features, packed = self._predict(batch)
+        features, targets = compact(features, batch.reply), compact(packed.data, batch.reply)
         if output is not None:
-            return output.cross_entropy(features, targets.data, reduction="sum"), len(features)
-        return self.cross_entropy(features, targets.data, candidates), len(features)
+            return output.cross_entropy(features, targets, reduction="sum", ignore_index=PAD), len(features)
+        return self.cross_entropy(features, targets, candidates), len(features)
 
     def score(self, batch: Batch, output: FrozenProjection | None = None) -> Scored:
         """The log-probability of every word of every reply, under the frozen `output` if there is one."""
         features, targets = self._predict(batch)
+        rows, ids = compact(features, batch.reply), compact(targets.data, batch.reply)
+        options: dict[str, Any] = {"reduction": "none", "ignore_index": PAD}
         if output is None:
             weight, bias = self.projection.weight, self.projection.bias
-            losses = linear_cross_entropy(features, weight, targets.data, linear_bias=bias, reduction="none")
+            losses = linear_cross_entropy(rows, weight, ids, linear_bias=bias, **options)
         else:
-            losses = output.cross_entropy(features, targets.data, reduction="none")
-        steps = batch.reply.ids.shape[1]
-        return Scored(pad(with_data(targets, -losses), steps), pad(with_data(targets, features), steps))
+            losses = output.cross_entropy(rows, ids, **options)
+        parts, steps = (expand(-losses, batch.reply), features), batch.reply.ids.shape[1]
+        return Scored(*(pad(with_data(targets, part), steps) for part in parts))
 
     def cross_entropy(self, features: Tensor, targets: Tensor, candidates: Candidates | None) -> Tensor:
         """The summed loss of `targets` (N,) under `features` (N, F). A target of `PAD` costs nothing."""
@@ -176,12 +182,13 @@ class Generator(nn.Module, ABC):
 
     def look_up(self, batch: Batch) -> tuple[PackedSequence, PackedSequence, PackedSequence]:
         """The queries' embeddings, the decoder's embedded inputs, and its targets."""
-        query = pack(batch.query.ids, batch.query.on_host().lengths)
+        query = pack_for(batch.query.ids, batch.query)
         previous, targets = teacher_forcing(batch.reply)
         # Each call of the embedding costs a gradient the size of the table, so there is one for both sides.
-        embedded = self.embedding(torch.cat([query.data, previous.data]))
-        words, inputs = embedded.split([len(query.data), len(previous.data)])
-        return with_data(query, words), with_data(previous, self.dropout(inputs)), targets
+        ids = [compact(query.data, batch.query), compact(previous.data, batch.reply)]
+        words, inputs = self.embedding(torch.cat(ids)).split([len(side) for side in ids])
+        words, inputs = expand(words, batch.query), expand(self.dropout(inputs), batch.reply)
+        return with_data(query, words), with_data(previous, inputs), targets
 
     def _predict(self, batch: Batch) -> tuple[Tensor, PackedSequence]:
         words, inputs, targets = self.look_up(batch)

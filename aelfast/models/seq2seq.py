@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from aelfast.models.config import ModelConfig
 from aelfast.models.generator import Generator, Replier, State, teacher_forcing
-from aelfast.models.sequences import pack, with_data
+from aelfast.models.sequences import pack, read, with_data
 from aelfast.models.word_types import WordTypes
 from aelfast.nn import GRU, AELDecoder, PackedDecoder, Rollout
 from aelfast.nn.functional import gru, gru_layer
@@ -76,7 +76,7 @@ class Seq2Seq(LanguageModel):
         self.encoder = GRU(config.embedding_size, config.hidden_size)
 
     def encode(self, words: PackedSequence, queries: Tokens) -> State:
-        _, last = self.encoder(with_data(words, self.dropout(words.data)))
+        _, last = read(self.encoder, with_data(words, self.dropout(words.data)), queries.lengths)
         return State(last[0])
 
     def _predict(self, batch: Batch) -> tuple[Tensor, PackedSequence]:
@@ -85,7 +85,7 @@ class Seq2Seq(LanguageModel):
         That product is most of a GRU's arithmetic, and only about a third of a batch's words are distinct.
         A GPU would have to wait for the host to find them.
         """
-        if not batch.query.ids.is_cpu or (self.training and self.dropout.p):
+        if not batch.query.ids.is_cpu or batch.query.places is not None or (self.training and self.dropout.p):
             return super()._predict(batch)
         query, (previous, targets) = pack(batch.query.ids, batch.query.lengths), teacher_forcing(batch.reply)
         heard, said = WordTypes.of(query.data), WordTypes.of(previous.data)

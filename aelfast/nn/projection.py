@@ -1,5 +1,6 @@
 """An output layer that no longer changes, for decoding and for the stages that train only the recurrence."""
 
+import copy
 from collections.abc import Sequence
 from functools import partial
 
@@ -30,6 +31,16 @@ class FrozenProjection:
     def pack_for(self, rows: Tensor) -> list[Tensor]:
         """The `Pack` that serves hidden `rows` (N, H), or nothing."""
         return []
+
+    def without(self, *banned: int) -> "FrozenProjection":
+        """A layer on the same weight that never chooses the `banned` words, of which there are a few."""
+        other, weight = copy.copy(self), self.weight
+        ids = torch.arange(len(weight), device=weight.device) if self.order is None else self.order
+        bias = weight.new_zeros(len(weight)) if self.bias is None else self.bias
+        for word in banned:
+            bias = bias.masked_fill(ids == word, -torch.inf)
+        vars(other)["bias"] = bias  # A module's copy shares its buffers.
+        return other
 
     def topk(
         self,

@@ -20,18 +20,16 @@ def coalesce(gradient: Tensor) -> Tensor:
 
 def gradient_norm(parameters: Iterable[Tensor]) -> Tensor:
     """The norm of all the gradients as one vector. Sparse ones are coalesced on the way."""
-    squares = []
+    vectors = []
     for parameter in parameters:
         if parameter.grad is not None:
             parameter.grad = gradient = coalesce(parameter.grad)
             values = (gradient.values() if gradient.is_sparse else gradient).reshape(-1)
-            values = values.float() if values.dtype.itemsize < 4 else values
-            squares.append(torch.dot(values, values))
-    return (
-        torch.stack([square.to(squares[0]) for square in squares]).sum().sqrt()
-        if squares
-        else torch.zeros(())
-    )
+            vectors.append(values.float() if values.dtype.itemsize < 4 else values)
+    if not (vectors and vectors[0].is_cpu):
+        return torch.nn.utils.get_total_norm(vectors)
+    squares = [torch.dot(values, values) for values in vectors]  # On a CPU it is quicker than a norm.
+    return torch.stack([square.to(squares[0]) for square in squares]).sum().sqrt()
 
 
 @torch.no_grad()

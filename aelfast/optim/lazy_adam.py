@@ -16,7 +16,7 @@ BETAS, EPS = (0.9, 0.999), 1e-8
 
 def step_parameters(
     states: dict[Tensor, State],
-    rate: float,
+    rate: float | Tensor,
     betas: Betas,
     eps: float,
     scale: Tensor | None = None,
@@ -40,7 +40,7 @@ def step_parameters(
         elif skip is None or not skip:
             factor = 1.0 if scale is None else 1 / float(scale)
             gradient = gradient if gradient.is_sparse else gradient.to_sparse(1)
-            rows.update(parameter, gradient, state, rate, betas, eps, factor)
+            rows.update(parameter, gradient, state, float(rate), betas, eps, factor)
     if dense:
         parameters, gradients, means, squares, steps = map(list, zip(*dense, strict=True))
         adam(

@@ -24,12 +24,16 @@ class Tokens(NamedTuple):
     lengths: Tensor  # (B,) int64
     spellings: Spellings | None = None  # only for mixed-unit queries
     origin: "Tokens | None" = None  # what `to` moved from the CPU
+    # Only in a batch that keeps its padding, so that no shape follows its lengths: the places (N,) of its ids
+    # in `ids.T.flatten()`, and after them some places of the padding.
+    places: Tensor | None = None
 
     def to(self, device: torch.device | str) -> "Tokens":
         spellings = None if self.spellings is None else self.spellings.to(device)
         ids, lengths = _move(self.ids, device), _move(self.lengths, device)
+        origin = None if ids.is_cpu else self if self.ids.is_cpu else self.origin
         return Tokens(
-            ids, lengths, spellings, None if ids.is_cpu else self if self.ids.is_cpu else self.origin
+            ids, lengths, spellings, origin, None if self.places is None else _move(self.places, device)
         )
 
     def on_host(self) -> "Tokens":

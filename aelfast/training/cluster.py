@@ -44,6 +44,7 @@ class Cluster:
         self.size: int = self.accelerator.num_processes
         self.is_main = self.rank == 0
         self.parts = max(config.accumulate, self.accelerator.gradient_accumulation_steps)
+        self.cuda_graphs = config.cuda_graphs and self.device.type == "cuda" and self.size == self.parts == 1
         if self.size > 1:
             atexit.register(_leave)
         auto = config.precision == "auto"

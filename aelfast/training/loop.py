@@ -73,7 +73,8 @@ class Loop:
 
     def step(self) -> None:
         stage, progress, started = self.stage, self.progress, time.monotonic()
-        stage.networks.train(stage.dropout)
+        if stage.networks.training != stage.dropout:
+            stage.networks.train(stage.dropout)
         left, decay = 1 - progress.step / self.total, stage.settings.decay
         result = self.stepper.step(progress.step, left / decay if left < decay else 1.0)
         progress.step += 1

@@ -29,7 +29,7 @@ class Optimizer:
             table.grad = torch.zeros_like(table)
 
     @torch.no_grad()
-    def step(self, norm: Tensor, rate_share: float, skip: Tensor) -> None:
+    def step(self, norm: Tensor, rate_share: float | Tensor, skip: Tensor) -> None:
         """Unless `skip`, update the parameters that have a gradient, whose norm is `norm`."""
         # A fused step divides by `scale` as it reads the gradient, so clipping costs no pass of its own.
         scale = (norm / self.clip).clamp(min=1.0) if self.clip else None
@@ -44,7 +44,7 @@ class Optimizer:
             if state and state["step"] % 100 == 0:
                 torch.hardshrink(state["exp_avg"], 1e-25, out=state["exp_avg"])
 
-    def _sgd(self, rate: float, scale: Tensor | None, skip: Tensor) -> None:
+    def _sgd(self, rate: float | Tensor, scale: Tensor | None, skip: Tensor) -> None:
         dense, gradients = [], []
         for parameter in self.parameters:
             if parameter.grad is None:
@@ -53,7 +53,7 @@ class Optimizer:
                 dense.append(parameter)
                 gradients.append(parameter.grad)
             elif not skip:
-                parameter.add_(parameter.grad, alpha=-rate if scale is None else -rate / float(scale))
+                parameter.add_(parameter.grad, alpha=-float(rate if scale is None else rate / float(scale)))
         sgd(
             dense, gradients, [None] * len(dense), fused=True, grad_scale=scale, found_inf=skip,
             weight_decay=0.0, momentum=0.0, lr=rate, dampening=0.0, nesterov=False, maximize=False,

@@ -2,8 +2,8 @@
 
 import math
 
-import numpy as np
 import torch
+from torch import Tensor
 
 from aelfast.runs.config import GuardConfig
 
@@ -14,31 +14,39 @@ FREE_RISE = 0.85
 
 
 class Steering:
-    """Two factors from 0 to 1, which follow from the latest measurement and the first."""
+    """Two factors from 0 to 1, which follow from the latest measurement and the first.
 
-    def __init__(self, guard: GuardConfig) -> None:
+    They are worked out on the `device`, where a CUDA graph can follow them.
+    """
+
+    def __init__(self, guard: GuardConfig, device: torch.device | str = "cpu") -> None:
         self.guard = guard
         # Rows: the first and the latest measurement. Columns: perplexity and length.
-        self.measured = torch.ones(2, 2, dtype=torch.float64)
+        self.measured = torch.ones(2, 2, dtype=torch.float64, device=device)
 
     def record(self, perplexity: float, length: float, *, first: bool) -> None:
         if length:
-            self.measured[0 if first else 1 :] = torch.tensor([perplexity, length], dtype=torch.float64)
+            self.measured[0 if first else 1 :] = self.measured.new_tensor([perplexity, length])
 
     @property
-    def pressure(self) -> float:
+    def pressure(self) -> Tensor:
         """On the terms that cost perplexity. It falls to 0 as perplexity nears its limit."""
         limit = math.log(self.guard.perplexity_ratio)
-        return float(np.interp(math.log(self._ratios()[0]), [FREE_RISE * limit, limit], [1, 0]))
+        return _ramp(self._ratios()[0].log(), FREE_RISE * limit, limit)
 
     @property
-    def shortfall(self) -> float:
+    def shortfall(self) -> Tensor:
         """On the term that lengthens replies. It is 0 at their first length, and 1 at its limit."""
-        return float(np.interp(self._ratios()[1], [self.guard.length_ratio, 1], [1, 0]))
+        return _ramp(self._ratios()[1], self.guard.length_ratio, 1)
 
     @property
-    def first_length(self) -> float:
-        return float(self.measured[0, 1])
+    def first_length(self) -> Tensor:
+        return self.measured[0, 1]
 
-    def _ratios(self) -> list[float]:
-        return (self.measured[1] / self.measured[0]).tolist()
+    def _ratios(self) -> Tensor:
+        return self.measured[1] / self.measured[0]
+
+
+def _ramp(value: Tensor, start: float, end: float) -> Tensor:
+    """1 up to `start`, falling evenly to 0 at `end`."""
+    return ((end - value) / (end - start)).clamp(max=1).masked_fill(value >= end, 0).float()

@@ -2,9 +2,10 @@
 
 import zlib
 from collections import defaultdict
+from collections.abc import Iterator
 from functools import partial
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,9 +13,29 @@ from torch import Tensor
 
 from aelfast.models import Generator
 from aelfast.optim.gradients import gradient_norm
+from aelfast.text.batches import Batch, Tokens
+from aelfast.training.buckets import bucketed, bucketed_beside
 from aelfast.training.cluster import Backward, Cluster, Losses
+from aelfast.training.graphs import Graphs, Inputs
 from aelfast.training.optimizer import Optimizer
 from aelfast.training.stages.base import Phase, Stage, Totals
+
+# The phases whose gradients go into one step of the optimisers, by their batches' numbers within the stage.
+_Update = dict[int, Phase]
+
+
+class _Logged(NamedTuple):
+    names: list[str]
+    values: Tensor
+
+
+class _Prepared(NamedTuple):
+    """A batch, and the same as a CUDA graph takes it."""
+
+    batch: Batch
+    tokens: int
+    padded: Batch
+    inputs: Inputs
 
 
 class Result(NamedTuple):
@@ -53,30 +74,75 @@ class Stepper:
         self.backward = Backward(cluster, trained, stage.sparse_tables())
         self.seed = (stage.config.seed + zlib.crc32(stage.name.encode())) % 2**63
         self._shared = torch.Generator()  # The same numbers in every process.
+        self.graphs = (
+            Graphs[_Logged](cluster.device, stage.networks.zero_grad) if cluster.cuda_graphs else None
+        )
+        self._finite = torch.ones((), dtype=torch.bool, device=cluster.device)  # The step so far.
+        self._rate_share = torch.ones((), device=cluster.device)
+        self._ahead: dict[int, _Prepared] = {}
 
     def step(self, step: int, rate_share: float) -> Result:
-        """It waits for a GPU once, at its end."""
-        phases, tokens = self.stage.phases(step), 0
-        names: list[str] = []
-        numbers: list[Tensor] = []
+        """It waits for a GPU once, at its end, unless it searches."""
+        phases, logs, tokens = self.stage.phases(step), [], 0
         self._shared.manual_seed((self.seed + step) % 2**63)
         self.cluster.seed(self.seed, step, self.cluster.rank)
-        finite = torch.ones((), dtype=torch.bool, device=self.cluster.device)
-        for number, phase in enumerate(phases, step * len(phases)):
-            rows = phase.pairs.indices(number, self.stage.settings.batch_size, self.seed)
-            losses, totals = self.add_gradients(phase, rows)
-            tokens += totals.query_tokens + totals.reply_tokens
-            finite = finite & losses["loss"].isfinite()
-            if phase.update:
-                finite = self._update(rate_share, finite)
-            names += losses
-            numbers += losses.values()
+        replayed: _Update = {}
+        for update in _updates(phases, step):
+            if self.graphs and all(phase.graph is not None for phase in update.values()):
+                logged, count = self._replay(self.graphs, update, rate_share)
+                replayed |= update
+            else:
+                logged, count = self._run(update, rate_share)
+            logs.append(logged)
+            tokens += count
         self.stage.end_step()
-        *found, succeeded = torch.stack([*numbers, finite.float()]).tolist()
+        numbers = torch.cat([*(logged.values for logged in logs), self._finite.float()[None]])
+        self._finite.fill_(True)
+        # The host makes the next step's batches while the GPU works.
+        self._ahead = {n + len(phases): self._prepare(n + len(phases), own) for n, own in replayed.items()}
+        *found, finite = numbers.tolist()
         values = defaultdict(list)
-        for name, value in zip(names, found, strict=True):
+        for name, value in zip((name for logged in logs for name in logged.names), found, strict=True):
             values[name].append(value)
-        return Result({name: sum(own) / len(own) for name, own in values.items()}, tokens, bool(succeeded))
+        return Result({name: sum(own) / len(own) for name, own in values.items()}, tokens, bool(finite))
+
+    def _rows(self, number: int, phase: Phase) -> np.ndarray:
+        return phase.pairs.indices(number, self.stage.settings.batch_size, self.seed)
+
+    def _run(self, update: _Update, rate_share: float) -> tuple[_Logged, int]:
+        """The update's losses, and its number of tokens."""
+        found = [self.add_gradients(phase, self._rows(number, phase)) for number, phase in update.items()]
+        tokens = sum(int(totals.query_tokens + totals.reply_tokens) for _, totals in found)
+        return self._update([losses for losses, _ in found], rate_share), tokens
+
+    def _replay(self, graphs: Graphs[_Logged], update: _Update, rate_share: float) -> tuple[_Logged, int]:
+        """`_run`, as a CUDA graph on batches that keep their padding."""
+        phases, device = list(update.values()), self.cluster.device
+        prepared = [self._ahead.get(number) or self._prepare(number, own) for number, own in update.items()]
+        inputs = [each.inputs for each in prepared]
+        for phase, each in zip(phases, prepared, strict=True):
+            if phase.search:
+                replies = phase.search(each.batch.query.to(device)).on_host()
+                inputs.append(Inputs(bucketed_beside(replies, each.padded.reply)))
+
+        def add_gradients(phase: Phase, batch: Batch, searched: Iterator[Tokens]) -> Losses:
+            query, reply = batch.query.lengths, batch.reply.lengths
+            totals = Totals(len(query), query.sum(), reply.sum(), parts=[batch])
+            totals = totals._replace(searched=next(searched)) if phase.search else totals
+            return self.backward(partial(phase.loss, batch, totals), 1.0, last=phase.update)
+
+        def work(*given: Any) -> _Logged:
+            add = partial(add_gradients, searched=iter(given[len(phases) :]))
+            return self._update(list(map(add, phases, given)), self._rate_share)
+
+        self._rate_share.fill_(rate_share)
+        names, values = graphs.run(tuple(phase.graph for phase in phases), work, inputs)
+        return _Logged(names, values.clone()), sum(each.tokens for each in prepared)
+
+    def _prepare(self, number: int, phase: Phase) -> _Prepared:
+        batch = phase.pairs.batch(self._rows(number, phase))
+        padded = bucketed(batch)
+        return _Prepared(batch, sum(int(side.lengths.sum()) for side in batch), padded, Inputs(padded))
 
     def add_gradients(self, phase: Phase, rows: np.ndarray) -> tuple[Losses, Totals]:
         """Add the gradient of the batch `rows`, which is the same in every process, and give its losses."""
@@ -103,16 +169,25 @@ class Stepper:
         for optimizer in self.optimizers.values():
             optimizer.catch_up()
 
-    def _update(self, rate_share: float, finite: Tensor) -> Tensor:
-        """Step every optimiser that has gradients, or none of them if any is not finite."""
+    def _update(self, found: list[Losses], rate_share: float | Tensor) -> _Logged:
+        """Step every optimiser that has gradients, or none if anything in the step has not been finite."""
         norms = {
             optimizer: gradient_norm(optimizer.parameters)
             for optimizer in self.optimizers.values()
             if any(parameter.grad is not None for parameter in optimizer.parameters)
         }
-        for norm in norms.values():
-            finite = finite & norm.isfinite()
+        self._finite &= torch.stack([*(losses["loss"] for losses in found), *norms.values()]).isfinite().all()
         for optimizer, norm in norms.items():
-            optimizer.step(norm, rate_share, skip=~finite | (norm == 0))
+            optimizer.step(norm, rate_share, skip=~self._finite | (norm == 0))
             optimizer.zero_grad()
-        return finite
+        values = [value for losses in found for value in losses.values()]
+        return _Logged([name for losses in found for name in losses], torch.stack(values))
+
+
+def _updates(phases: list[Phase], step: int) -> Iterator[_Update]:
+    update: _Update = {}
+    for number, phase in enumerate(phases, step * len(phases)):
+        update[number] = phase
+        if phase.update:
+            yield update
+            update = {}

@@ -83,6 +83,7 @@ class FakeGpu(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.waits = []  # For each, the package's frames, outermost first.
+        self.uploads = 0  # Copies from the host, which a CUDA graph could not repeat.
         self.launches = Counter()
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
@@ -106,6 +107,7 @@ class FakeGpu(TorchDispatchMode):
                 [f"{Path(each.filename).relative_to(PACKAGE)}:{each.lineno} {each.name}" for each in frames]
             )
 
+        self.uploads += op.overloadpacket in (aten.copy_, aten._to_copy) and not isinstance(tensors[-1], Held)
         given = {id(unwrap(each)): each for each in tensors}
         args, kwargs = unwrap((args, kwargs | ({} if target is None else {"device": torch.device("cpu")})))
         if (

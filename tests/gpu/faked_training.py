@@ -13,6 +13,7 @@ import torch
 from aelfast.errors import UserError
 from aelfast.models.config import ModelConfig
 from aelfast.models.discriminator import Discriminator
+from aelfast.training import graphs
 from aelfast.training import recipe as recipes
 from aelfast.training.loop import Loop
 from aelfast.training.stages import STAGES
@@ -21,6 +22,7 @@ from tests.gpu.processes import ROOT
 from tests.helpers import SENTENCES, train_tiny
 
 SETTINGS = {"machine.device": "auto", "machine.precision": "auto", "decoding.max_length": 4}
+SETTINGS |= {"machine.cuda_graphs": True}
 
 
 @cache
@@ -76,7 +78,7 @@ def test_the_recipes_cover_every_stage():
 @pytest.mark.parametrize("recipe", all_recipes(), ids=lambda path: Path(path).stem)
 def test_every_stage_trains_and_a_step_waits_once(tmp_path, monkeypatch, recipe, module):
     config, waits, step = all_recipes()[recipe], defaultdict(list), Loop.step
-    flags = []
+    flags, replayed = [], []
     if {"mimic", "lm_pretraining"} & set(config.stages):
         (tmp_path / "text.txt").write_text("\n".join(SENTENCES))
         flags = ["--text", tmp_path / "text.txt"]
@@ -86,9 +88,22 @@ def test_every_stage_trains_and_a_step_waits_once(tmp_path, monkeypatch, recipe,
         step(loop)
         waits[loop.stage.name] = gpu.waits[:]  # The last step's. A first may set things up.
 
+    def replay(self, name, work, inputs):
+        """Runs what a graph would hold."""
+        arguments = [each.within(each.block.to(DEVICE, non_blocking=True)) for each in inputs]
+        waited, uploads = len(gpu.waits), gpu.uploads
+        result = work(*arguments)
+        assert not module or (gpu.waits[waited:], gpu.uploads) == ([], uploads)
+        replayed.append(name)
+        return result
+
     monkeypatch.setattr(Loop, "step", counted)
+    monkeypatch.setattr(graphs.Graphs, "__init__", lambda *_: None)
+    monkeypatch.setattr(graphs.Graphs, "run", replay)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
     with fake_gpu(module=module) as gpu:
         train_tiny(tmp_path, recipe, *flags, steps=2, settings=SETTINGS | {"stages": list(config.stages)})
+    assert replayed
     assert list(waits) == list(config.stages) and gpu.launches["forward_sweep"]
     assert ("scan_backward" in gpu.launches) == module
     if module:

@@ -130,7 +130,7 @@ def make_stage(folder, recipe, name, settings=None, pairs=PAIRS):
     corpus = prepare([data], [data], [str(text)], config.text, ReadOptions(), 0)
     cluster = Cluster(config.machine)
     cluster.seed(0)
-    networks = models.build(config.model, corpus.codec)
+    networks = models.build(config.model, corpus.codec).to(cluster.device)
     stages = build_stages(config, networks, corpus, Validation(corpus.valid, config.training, cluster))
     return Stepper(stages[config.stages.index(name)], cluster)
 

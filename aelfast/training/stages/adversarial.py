@@ -52,6 +52,10 @@ class Adversarial(Stage):
         )
 
     @abstractmethod
+    def judging(self) -> Phase:
+        """An update of the discriminator alone, by `discriminator_loss`."""
+
+    @abstractmethod
     def discriminator_loss(self, batch: Batch, totals: Totals) -> Losses:
         """`discrimination` of the real replies from newly generated ones."""
 
@@ -168,7 +172,7 @@ class DiscriminatorPretraining(Stage):
         self.opponent.begin()
 
     def phases(self, step: int) -> list[Phase]:
-        return [Phase(self.opponent.discriminator_loss, self.pairs)]
+        return [self.opponent.judging()]
 
     def validate(self, step: int) -> Scores:
         return self.opponent.discriminator_scores()

@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from aelfast.decoding.rollouts import sample_replies
+from aelfast.decoding.rollouts import ended_by, sample_replies
 from aelfast.nn import Rollout
-from aelfast.text.batches import Batch
+from aelfast.text.batches import Batch, Tokens
 from aelfast.text.vocabulary import END
 from aelfast.training import steering
 from aelfast.training.cluster import Losses
@@ -31,11 +31,23 @@ class Ael(Adversarial):
     def uses_discriminator(self) -> bool:
         return bool(self.config.ael.adversarial_weight)
 
+    def judging(self) -> Phase:
+        return Phase(self.discriminator_loss, self.pairs, graph=self._graph("judging"))
+
     def phases(self, step: int) -> list[Phase]:
-        if self.config.ael.steering and step % steering.EVERY == 0:
+        settings = self.config.ael
+        if settings.steering and step % steering.EVERY == 0:
             self.steer(first=not step)
-        both = (step + 1) % self.config.ael.discriminator_every == 0
-        return [Phase(partial(self.loss, train_discriminator=both), self.pairs)]
+        both = (step + 1) % settings.discriminator_every == 0
+        loss, search = (
+            partial(self.loss, train_discriminator=both),
+            self.search if settings.search_weight else None,
+        )
+        return [Phase(loss, self.pairs, graph=self._graph("both" if both else "generator"), search=search)]
+
+    def _graph(self, name: str) -> str | None:
+        """With attention, a rollout drops its finished rows, which makes it wait for the device."""
+        return name if self.config.model.architecture == "gru" else None
 
     def steer(self, first: bool) -> None:
         if math.isfinite(perplexity := self.perplexity(steering.PAIRS)):
@@ -52,10 +64,8 @@ class Ael(Adversarial):
         if settings.search_weight:
             loss = loss + settings.mle_weight * settings.search_weight * self.dullness(batch, totals)
         if settings.steering:
-            loss = self.steering.pressure * loss
-            logged["pressure"] = loss.new_full(
-                (), self.steering.pressure * len(batch.query.ids) / totals.pairs
-            )
+            pressure = self.steering.pressure
+            loss, logged["pressure"] = pressure * loss, pressure * (len(batch.query.ids) / totals.pairs)
         if settings.mle_weight:
             logged["nll"] = teacher_forced(self.generator, batch, totals, self.decoder.output)["nll"]
             loss = loss + settings.mle_weight * logged["nll"]
@@ -78,11 +88,11 @@ class Ael(Adversarial):
 
     def cosine(self, relevance: Relevance, batch: Batch, totals: Totals) -> Tensor:
         """The matcher's mean cosine for sampled replies."""
-        longest = self.longest(self.config.decoding.max_length, totals)
-        sampled = Batch(
-            batch.query, sample_replies(self.generator, self.decoder.output, batch.query, longest)
-        )
-        return relevance.cosines(sampled, relevance.shortlist(totals.parts)).sum() / totals.pairs
+        steps, cut = self.longest(self.config.decoding.max_length, batch.reply, totals)
+        sampled = sample_replies(self.generator, self.decoder.output, batch.query, steps)
+        sampled = sampled if cut is None else ended_by(sampled.ids, cut)
+        words = relevance.shortlist(totals.parts)
+        return relevance.cosines(Batch(batch.query, sampled), words).sum() / totals.pairs
 
     def discriminator_loss(self, batch: Batch, totals: Totals) -> Losses:
         query, real = self.query_features(batch.query), self.reply_features(batch.reply)
@@ -91,7 +101,7 @@ class Ael(Adversarial):
     def begin(self) -> None:
         super().begin()
         self.usage = Usage(self.validation.cluster)
-        self.steering = steering.Steering(self.config.guard)
+        self.steering = steering.Steering(self.config.guard, self.validation.cluster.device)
         settings, stages, matcher = self.config.ael, self.config.stages, self.networks.matcher
         self.relevance = None
         if matcher and settings.matcher_weight and "matcher" in stages[: stages.index(self.name)]:
@@ -113,14 +123,23 @@ class Ael(Adversarial):
         return {"usage": self.usage.counts, "steering": self.steering.measured}
 
     def rollout(self, batch: Batch, totals: Totals) -> Rollout:
-        most = self.longest(self.config.model.discriminator_length, totals)
+        most, cut = self.longest(self.config.model.discriminator_length, batch.reply, totals)
         if self.config.ael.stop_at_end:
-            return self.replier(batch.query, min(self.config.decoding.max_length + 1, most), None)
-        return self.replier(batch.query, min(batch.reply.ids.shape[1], most), batch.reply.lengths)
+            return self.replier(batch.query, min(self.config.decoding.max_length + 1, most), cut)
+        lengths = batch.reply.lengths if cut is None else batch.reply.lengths.minimum(cut)
+        return self.replier(batch.query, min(batch.reply.ids.shape[1], most), lengths)
 
-    def longest(self, limit: int, totals: Totals) -> int:
+    def longest(self, limit: int, real: Tokens, totals: Totals) -> tuple[int, Tensor | None]:
+        """A generated reply's most steps. If the `real` ones keep their padding, a bound and a cut (B,)."""
         ratio = self.config.ael.longest_rollout
-        return min(limit, math.ceil(ratio * totals.reply_tokens / totals.pairs)) if ratio else limit
+        if not ratio:
+            return limit, None
+        room = int(totals.reply_tokens) if real.places is None else len(real.places)
+        steps = min(limit, math.ceil(ratio * room / totals.pairs))
+        if real.places is None:
+            return steps, None
+        cut = -(-ratio * real.lengths.sum().double() // totals.pairs)
+        return steps, cut.long().clamp(max=steps).repeat(len(real.lengths))
 
     def judge(self, query: Tensor, real: Tensor, fake: Rollout, totals: Totals) -> Losses:
         generated = self.discriminator.reply_features(fake.embeddings.detach(), fake.lengths)
@@ -131,7 +150,7 @@ class Ael(Adversarial):
 
         The discriminator sees greedy rollouts only. A beam finds the short, safe replies that they pass by.
         """
-        found, half = self.search(batch.query), self.config.ael.search_count
+        found, half = totals.searched or self.search(batch.query), self.config.ael.search_count
         log_probs = self.generator.score(Batch(batch.query, found), self.decoder.output).log_probs
         if not half:
             return log_probs.sum() / totals.reply_tokens

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import ClassVar, NamedTuple
 
 import torch
@@ -12,7 +12,7 @@ from aelfast.models import Networks
 from aelfast.nn.sampled_loss import Candidates
 from aelfast.runs import Config
 from aelfast.runs.config import StageConfig
-from aelfast.text.batches import Batch
+from aelfast.text.batches import Batch, Tokens
 from aelfast.text.corpus import Corpus
 from aelfast.text.pairs import PairSet
 from aelfast.training.checkpoints import Progress, Scores
@@ -24,8 +24,9 @@ class Totals(NamedTuple):
     """The size of a whole batch. A loss divides by it, so the parts of a batch add up however it was cut."""
 
     pairs: int
-    query_tokens: int
-    reply_tokens: int
+    # In a CUDA graph these are tensors, and they and `parts` are on the device.
+    query_tokens: int | Tensor
+    reply_tokens: int | Tensor
     # In a process that has no share of the batch, and repeats another's to no effect.
     spare: bool = False
     # The whole batch's parts, on the host, and the number of pairs before this part.
@@ -33,6 +34,8 @@ class Totals(NamedTuple):
     offset: int = 0
     # For a sampled softmax, the words that all the parts share.
     candidates: Candidates | None = None
+    # In a CUDA graph, what the phase's `search` has found.
+    searched: Tokens | None = None
 
     @classmethod
     def of(cls, parts: list[Batch]) -> "Totals":
@@ -52,10 +55,15 @@ class Phase(NamedTuple):
 
     loss: Loss
     pairs: PairSet
-    # If not, the gradient is added to the next phase's.
+    # If not, the gradient is added to the next phase's. A step's last phase updates.
     update: bool = True
     # For a sampled softmax, draws the candidates of a whole batch from its parts.
     draw: Callable[[list[Batch], torch.Generator], Candidates] | None = None
+    # Names the loss within its stage, if a CUDA graph may replay it. Such a loss takes a batch that keeps its
+    # padding, never waits for the device, and reads no number on the host that changes.
+    graph: Hashable = None
+    # Gives the loss replies to its queries. It waits for the device, so it is called ahead of a graph.
+    search: Callable[[Tokens], Tokens] | None = None
 
 
 class Group(NamedTuple):
@@ -112,7 +120,7 @@ class Stage(ABC):
 
     @abstractmethod
     def phases(self, step: int) -> list[Phase]:
-        """The work of `step`, counted from 0. Every step has as many phases."""
+        """The work of `step`, counted from 0. Every step has as many phases, on the same pairs."""
 
     def end_step(self) -> None:  # noqa: B027
         """Called in every process after a step's last phase."""

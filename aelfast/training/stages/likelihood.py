@@ -44,9 +44,10 @@ def drop_words(queries: Tokens, share: float) -> Tokens:
     """`queries` less a random `share` of their words. End words, open words and unknown words stay."""
     ids, spellings = queries.ids, queries.spellings
     kept = (ids != PAD) & ((torch.rand(ids.shape, device=ids.device) >= share) | (ids == END) | (ids == UNK))
+    order = (~kept).argsort(dim=1, stable=True)
     if spellings is not None:
-        spellings = spellings._replace(columns=kept.cumsum(1)[spellings.rows, spellings.columns] - 1)
-    return Tokens(ids.where(kept, PAD).gather(1, (~kept).argsort(dim=1, stable=True)), kept.sum(1), spellings)
+        spellings = spellings._replace(columns=order.argsort(dim=1)[spellings.rows, spellings.columns])
+    return Tokens(ids.where(kept, PAD).gather(1, order), kept.sum(1), spellings, places=queries.places)
 
 
 class Likelihood(Stage):
@@ -83,7 +84,9 @@ class Likelihood(Stage):
 
     def phase(self, loss: Loss, pairs: PairSet, *, update: bool = True, queries: bool = False) -> Phase:
         """With `queries`, the loss predicts their words too."""
-        return Phase(loss, pairs, update, partial(self._draw, queries) if self.sampled else None)
+        if self.sampled:
+            return Phase(loss, pairs, update, partial(self._draw, queries))
+        return Phase(loss, pairs, update, graph=loss.__name__)
 
     def _draw(self, queries: bool, parts: list[Batch], generator: torch.Generator) -> Candidates:
         sides = [part.reply for part in parts] + [part.query for part in parts if queries]
@@ -135,7 +138,8 @@ class Mle(Likelihood):
 
     def loss(self, batch: Batch, totals: Totals) -> Losses:
         if share := self.config.mle.query_dropout:
-            batch = Batch(drop_words(batch.query.on_host(), share).to(batch.query.ids.device), batch.reply)
+            query = batch.query.on_host() if batch.query.places is None else batch.query
+            batch = Batch(drop_words(query, share).to(batch.query.ids.device), batch.reply)
         return super().loss(batch, totals)
 
     def lm_loss(self, batch: Batch, totals: Totals) -> Losses:

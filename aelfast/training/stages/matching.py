@@ -30,7 +30,7 @@ class Matching(Stage):
         return [table for table in self.matcher.parameters() if table.is_cpu]
 
     def phases(self, step: int) -> list[Phase]:
-        return [Phase(self.loss, self.pairs)]
+        return [Phase(self.loss, self.pairs, graph="loss")]
 
     def loss(self, batch: Batch, totals: Totals) -> Losses:
         """Every part of a batch meets the replies of all the parts."""

@@ -33,10 +33,20 @@ class Regs(Adversarial):
             "baseline": Group(list(self.baseline.parameters()), self.config.regs.baseline_rate)
         }
 
+    def judging(self) -> Phase:
+        search = self.search if self.config.regs.beam_share else None
+        return Phase(self.discriminator_loss, self.pairs, graph="judging", search=search)
+
     def phases(self, step: int) -> list[Phase]:
-        judging = [Phase(self.discriminator_loss, self.pairs)] * self.config.regs.discriminator_steps
-        teaching = Phase(partial(teacher_forced, self.generator, output=self.decoder.output), self.pairs)
-        return [*judging, Phase(self.policy_loss, self.pairs), teaching]
+        settings, teaching = (
+            self.config.regs,
+            partial(teacher_forced, self.generator, output=self.decoder.output),
+        )
+        return [
+            *[self.judging()] * settings.discriminator_steps,
+            Phase(self.policy_loss, self.pairs, graph="policy" if settings.reward == "prefixes" else None),
+            Phase(teaching, self.pairs, graph="teaching"),
+        ]
 
     def policy_loss(self, batch: Batch, totals: Totals) -> Losses:
         sampled = Batch(batch.query, self.sample(batch.query))
@@ -58,7 +68,7 @@ class Regs(Adversarial):
         """Samples alone are too like people's replies to tell apart. The beam's show what dullness is."""
         query, share = self.query_features(batch.query), self.config.regs.beam_share
         real, on_real = self.judged(query, batch.reply, 1.0)
-        ways = (self.sample, 1 - share), (self.search, share)
+        ways = (self.sample, 1 - share), (lambda queries: totals.searched or self.search(queries), share)
         negatives = [self.judged(query, answer(batch.query), part) for answer, part in ways if part]
         fake, on_fake = (torch.cat(each) for each in zip(*negatives, strict=True))
         return discrimination(real, fake, totals, (on_real, on_fake))

@@ -1,0 +1,51 @@
+"""Capturing work as a CUDA graph, in such a way that a failure leaves the process as it was."""
+
+import gc
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import Any, TypeVar
+
+import torch
+
+T = TypeVar("T")
+
+# torch's allocators may go on pointing at a graph whose capture failed.
+_FAILED: list[torch.cuda.CUDAGraph] = []
+
+
+class CaptureError(RuntimeError):
+    """None of the work has run on the device, so it can still be run plainly."""
+
+
+def capture(work: Callable[[], T], stream: torch.cuda.Stream, pool: Any) -> tuple[torch.cuda.CUDAGraph, T]:
+    """A graph of `work`, and the result that a replay fills in. `pool` is a `graph_pool_handle`.
+
+    Only captures should use `stream`: the end of any graph of its own may free its cuBLAS workspace.
+    """
+    graph = torch.cuda.CUDAGraph()
+    try:
+        return graph, _record(graph, work, stream, pool)
+    except Exception as error:  # An error of the work's own comes again when it runs plainly.
+        cause = str(error.__context__ or error).partition("\n")[0]
+    _FAILED.append(graph)
+    # A capture that CUDA has refused leaves torch's allocator and generator as if it were still going on.
+    with suppress(RuntimeError):
+        torch._C._cuda_endAllocateToPool(stream.device_index, pool)
+    _record(torch.cuda.CUDAGraph(), lambda: torch.zeros(1, device=stream.device), stream, None)
+    raise CaptureError(cause)
+
+
+def _record(graph: torch.cuda.CUDAGraph, work: Callable[[], T], stream: torch.cuda.Stream, pool: Any) -> T:
+    """Unlike `torch.cuda.graph`, it neither waits for the device nor empties the allocator's cache."""
+    current = torch.cuda.current_stream(stream.device)
+    with ExitStack() as stack:
+        if gc.isenabled():  # To free another graph would spoil the capture.
+            gc.disable()
+            stack.callback(gc.enable)
+        stream.wait_stream(current)
+        stack.callback(current.wait_stream, stream)
+        stack.enter_context(torch.cuda.stream(stream))
+        with torch.inference_mode(False):  # It makes tensors that all the program's graphs share.
+            graph.capture_begin(pool, capture_error_mode="thread_local")
+        stack.callback(graph.capture_end)
+        return work()
