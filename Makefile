@@ -5,10 +5,11 @@ SOURCES := pyproject.toml setup.py $(wildcard csrc/*.* csrc/*/*.* csrc/*/*/*.*)
 # Triton is made for Linux only.
 OLDEST_TRITON := $(if $(filter Linux,$(shell uname)),.venv/oldest-triton)
 # A single-threaded worker for each core, up to four. Tests of threads set their own count.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses logical --maxprocesses 4 --dist loadfile \
-    -p no:benchmark
+# They keep the bytecode of what they import, which is far less than pip would compile.
+PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses logical \
+    --maxprocesses 4 --dist loadfile -p no:benchmark
 
-.PHONY: demo test test-wide bench gpu-check gpu-kit
+.PHONY: demo test lint pytest test-wide bench gpu-check gpu-kit
 
 # A second time, this finds the run finished and only answers.
 demo: .venv/installed
@@ -19,14 +20,18 @@ demo: .venv/installed
 	@rm $(DEMO).queries $(DEMO).replies
 	$(BIN)/aelfast evaluate $(DEMO) demo
 
-test: .venv/installed-dev $(OLDEST_TRITON)
+test: lint pytest
+
+lint: .venv/installed-dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+
+pytest: .venv/installed-dev $(OLDEST_TRITON)
 	$(PYTEST) $(ARGS)
 
 test-wide: .venv/installed-dev $(OLDEST_TRITON)
-	$(PYTEST) -m wide tests/gpu $(ARGS)
+	$(PYTEST) -m wide $(ARGS)
 
 # With CORPORA, which are options of benchmarks.training, it also times whole trainings.
 bench: .venv/installed-dev
@@ -49,7 +54,7 @@ $(BIN)/pip:
 	@touch $@
 
 .venv/installed-dev: $(SOURCES) | $(BIN)/pip
-	AELFAST_STRICT_BUILD=1 $(BIN)/python -m pip install --editable '.[dev]'
+	AELFAST_STRICT_BUILD=1 $(BIN)/python -m pip install --no-compile --editable '.[dev]'
 	@touch $@ .venv/installed
 
 # The kernels are also compiled under the oldest Triton that pyproject.toml allows.

@@ -22,6 +22,9 @@ pytestmark = pytest.mark.skipif(
 SANITISED = [name for name in ALL_SETS if name != "avx2" or not {"avx_vnni", "avx512"} <= {*ALL_SETS}]
 # With its tile instructions emulated, AMX needs only the set before it.
 SANITISED += ["amx"] if ALL_SETS[-1:] == ["avx512_bf16"] else []
+# Any other set has all of the portable kernels but their vector helpers.
+WIDE = {"portable"} if len(SANITISED) > 1 else set()
+VARIANTS = [pytest.param(name, marks=[pytest.mark.wide] * (name in WIDE)) for name in [*SANITISED, "aarch64"]]
 
 
 def of_every_back_end():
@@ -38,7 +41,7 @@ def of_every_back_end():
 globals().update(of_every_back_end())
 
 
-@pytest.fixture(scope="module", params=[*SANITISED, "aarch64"])
+@pytest.fixture(scope="module", params=VARIANTS)
 def variant(request):
     if request.param == "aarch64" and not all(map(shutil.which, (remote.CROSS_COMPILER, remote.EMULATOR))):
         pytest.skip(f"needs {remote.CROSS_COMPILER} and {remote.EMULATOR}")

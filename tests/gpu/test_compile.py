@@ -152,7 +152,14 @@ def check(cases, card, on_chip, spills=0):
         pytest.fail("\n".join(found), pytrace=False)
 
 
-@pytest.mark.parametrize("name", CARDS)
+@pytest.mark.parametrize("name", ["sm_86", "sm_90", "sm_100"])
+def test_each_product_instruction(name):
+    check([Case("rollout", 64), Case("loss", 1024)], CARDS[name], on_chip=True)
+
+
+@pytest.mark.parametrize(
+    "name", [name if name == "sm_90" else pytest.param(name, marks=pytest.mark.wide) for name in CARDS]
+)
 def test_the_papers_shapes(name):
     check(PAPERS, CARDS[name], on_chip=True)
     check(OFF_CHIP, CARDS[name], on_chip=False)

@@ -18,6 +18,12 @@ def test_it_is_the_oldest_that_the_package_allows():
     assert f'"triton>={version};' in (ROOT / "pyproject.toml").read_text()
 
 
-@pytest.mark.parametrize("marks", ["not wide", pytest.param("wide", marks=pytest.mark.wide)])
-def test_compiled_kernels(marks):
-    assert_passed(run_tests(["test_compile.py", "test_ptx.py"], "-m", marks, PYTHONPATH=str(FOLDER)))
+def test_kernels_compile_and_launch_on_hopper():
+    names = "each_product_instruction[sm_90]", "the_rollouts_sweep_takes_what_csrc_passes"
+    names += ("a_direct_launch_passes_what_tritons_own_does",)
+    assert_passed(run_tests([f"test_compile.py::test_{name}" for name in names], PYTHONPATH=str(FOLDER)))
+
+
+@pytest.mark.wide
+def test_every_compiled_kernel():
+    assert_passed(run_tests(["test_compile.py", "test_ptx.py"], "-m", "", PYTHONPATH=str(FOLDER)))
