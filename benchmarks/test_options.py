@@ -115,7 +115,11 @@ def _with_targets(
     _training(contest, ours, rivals, inputs, 3, flops=flops, traffic=3 * weight.nbytes, **targets)
 
 
-@cases((Shape(1024), 2), (Shape(1024, 50_257, 768, 1), 1.3), (Shape(16), 0.95))
+@cases(
+    *((Shape(rows), 2) for rows in (256, 1024)),
+    *((Shape(rows, 50_257, 768, 1), 1.3) for rows in (256, 1024)),
+    (Shape(16), 0.95),
+)
 def test_log_probs_with_entropy(contest: Contest, shape: Shape, target: float) -> None:
     rivals = _eager_and_compiled(log_softmax=_by_log_softmax, logsumexp=_by_logsumexp)
     rivals |= stock._chunked(_log_probs_in_chunks, shape.words)

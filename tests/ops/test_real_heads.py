@@ -9,6 +9,7 @@ import torch.nn.functional as F
 import aelfast
 from tests.accuracy import assert_accurate, error, with_gradients
 from tests.heads import MODELS, real_head
+from tests.ops.test_options_accuracy import log_probs_formula, logits, noise_of
 
 TEMPERATURE = 0.7
 # With logits in 16 bits, errors on these heads are several per cent.
@@ -27,9 +28,13 @@ def likely_words(name):
     return hidden, weight[words], places[: len(target)]
 
 
-def all_ops(target, uniform):
+def all_ops(target, uniform, words):
     """By name: ours, and the plain formula on the words that ours chose. Both take hidden and weight."""
-    chosen = {}
+    chosen, noise = {}, noise_of(1, target.shape, words, target.device)
+
+    def with_noise(hidden, weight):
+        torch.manual_seed(1)
+        return aelfast.approximate_embedding(hidden, weight, weight, temperature=TEMPERATURE, gumbel=True)
 
     def choose(name, log_probs, ids):
         chosen[name] = ids.view(len(ids), -1)
@@ -42,6 +47,14 @@ def all_ops(target, uniform):
         "embedding": (
             lambda h, w: aelfast.approximate_embedding(h, w, w, temperature=TEMPERATURE),
             lambda h, w: (F.linear(h, w) / TEMPERATURE).softmax(1) @ w,
+        ),
+        "Gumbel": (
+            with_noise,
+            lambda h, w: logits(h, w, temperature=TEMPERATURE, noise=noise).softmax(1) @ w,
+        ),
+        "log p and entropy": (
+            lambda h, w: torch.stack(aelfast.linear_log_probs(h, w, target)[:2]),
+            lambda h, w: torch.stack(log_probs_formula(h, w, target=target)[:2]),
         ),
         "loss": (
             lambda h, w: aelfast.linear_cross_entropy(h, w, target),
@@ -69,7 +82,7 @@ def check(head, rows, dtype, device, gradients):
     inputs = [hidden[rows].to(device, dtype), weight.to(device, dtype)]
     wide = [tensor.double() for tensor in inputs]
     uniform = torch.rand(len(inputs[0]), dtype=torch.float64, device=device)
-    for label, (ours, formula) in all_ops(target[rows].to(device), uniform).items():
+    for label, (ours, formula) in all_ops(target[rows].to(device), uniform, len(weight)).items():
         found, stock, exact = (
             with_gradients(function, tensors) if gradients else [function(*tensors)]
             for function, tensors in ((ours, inputs), (formula, inputs), (formula, wide))
@@ -90,3 +103,25 @@ def test_every_op(device, name, dtype, rows, gradients):
 @each_dtype
 def test_the_whole_vocabulary(default_device, name, dtype):
     check(real_head(name), slice(10, 26), dtype, default_device, gradients=False)
+
+
+@each_model
+def test_log_probs_in_bfloat16_keep_their_digits(default_device, name):
+    """docs/api.md quotes what this prints."""
+    hidden, weight, target = (each.to(default_device) for each in real_head(name))
+    rounded = hidden.bfloat16(), weight.bfloat16()
+
+    def of_target(scores):
+        return scores.log_softmax(1)[range(len(target)), target]
+
+    exact = of_target(F.linear(*(each.double() for each in rounded)))
+    ours, stock, unrounded = (
+        float((found - exact).abs().max())
+        for found in (
+            aelfast.linear_log_probs(*rounded, target)[0],
+            of_target(F.linear(*rounded).float()),
+            of_target(F.linear(hidden, weight)),
+        )
+    )
+    print(f"{name}, {len(target)} tokens: ours {ours:.1e}, stock {stock:.1e}, float32 inputs {unrounded:.1e}")
+    assert ours < 1e-3 and stock > 100 * ours
