@@ -171,7 +171,12 @@ def mean_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, options: Op
 
 @_without_autocast
 def log_probs(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, options: Options, target: Tensor
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    options: Options,
+    target: Tensor,
+    saved: Tensor | None = None,
 ) -> LogProbs:
     parts = []
     for rows, gaps, _ in _blocks(hidden, weight, bias, options):
@@ -194,6 +199,7 @@ def log_probs_backward(
     found: LogProbs,
     upstream: Sequence[Tensor],
     needs: Sequence[bool],
+    saved: Tensor | None = None,
 ) -> Gradients:
     linear = _LinearGradients(hidden, weight, needs)
     for rows, scores, slope in _blocks(hidden, weight, bias, options):

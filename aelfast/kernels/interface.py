@@ -133,9 +133,19 @@ class Sweeps(Protocol):
         """
 
     def log_probs(
-        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, options: Options, target: Tensor
+        self,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        options: Options,
+        target: Tensor,
+        saved: Tensor | None = None,
     ) -> LogProbs:
-        """`target` is (N,) int64, with a word in every row. A logit of -inf adds nothing to the entropy."""
+        """`target` is (N,) int64, with a word in every row. A logit of -inf adds nothing to the entropy.
+
+        `saved` (`kernels.saved_rows`, V) is new float32 memory, which is written. The backward pass may read
+        those rows' logits from it.
+        """
 
     def log_probs_backward(
         self,
@@ -147,6 +157,7 @@ class Sweeps(Protocol):
         found: LogProbs,
         upstream: Sequence[Tensor],
         needs: Sequence[bool],
+        saved: Tensor | None = None,
     ) -> Gradients:
         """Gradients of (hidden, weight, bias), each in its input's dtype, or None if not needed.
 

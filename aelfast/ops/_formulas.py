@@ -55,9 +55,9 @@ def cross_entropy(
 
 
 def log_probs(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, options: Options, target: Tensor
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, options: Options, target: Tensor, _: bool
 ) -> tuple[Any, ...]:
-    return *reference.log_probs(hidden.to(wide(hidden.dtype)), weight, bias, target, options), None, None
+    return *reference.log_probs(hidden.to(wide(hidden.dtype)), weight, bias, target, options), *[None] * 3
 
 
 def topk(

@@ -16,7 +16,7 @@ from aelfast.ops._registry import Op, asked, through_formula, zero_gradients
 from aelfast.ops._word_ids import checked_ids
 
 _Three = tuple[Tensor, Tensor, Tensor]
-_Five = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
+_Six = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]
 
 
 def linear_log_probs(
@@ -38,7 +38,12 @@ def linear_log_probs(
     _checks.expect("target", target, tuple(hidden.shape[:-1]), "hidden", hidden)
     _checks.word_ids("target", target)
     ids = checked_ids(target.reshape(-1).long(), weight.shape[0], None, "target")
-    of_target, entropy, lse, _, _ = log_probs(rows, weight, bias, options_of(temperature, softcap), ids)
+    recorded = torch.is_grad_enabled() and any(
+        x is not None and x.requires_grad for x in (rows, weight, bias)
+    )
+    of_target, entropy, lse = log_probs(rows, weight, bias, options_of(temperature, softcap), ids, recorded)[
+        :3
+    ]
     return (
         _checks.as_given(of_target, hidden),
         _checks.as_given(entropy, hidden),
@@ -47,11 +52,22 @@ def linear_log_probs(
 
 
 def _log_probs(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, options: Options, target: Tensor
-) -> _Five:
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, options: Options, target: Tensor, recorded: bool
+) -> _Six:
+    """The fields of `LogProbs`, and the logits that are saved if a backward pass is `recorded`."""
     if hidden.shape[0] == 0:
-        return LogProbs.empty(hidden)
-    return kernels.sweeps(hidden).log_probs(hidden, weight, bias, options, target)
+        return _empty(hidden, weight, recorded)
+    saved = _room(hidden, weight, recorded)
+    return *kernels.sweeps(hidden).log_probs(hidden, weight, bias, options, target, saved), saved
+
+
+def _room(hidden: Tensor, weight: Tensor, recorded: bool) -> Tensor:
+    words = weight.shape[0]
+    return hidden.new_empty(kernels.saved_rows(hidden, words) if recorded else 0, words)
+
+
+def _empty(hidden: Tensor, weight: Tensor, *rest: Any) -> _Six:
+    return *LogProbs.empty(hidden), _room(hidden, weight, rest[-1])
 
 
 def _log_probs_backward(
@@ -66,12 +82,14 @@ def _log_probs_backward(
 ) -> _Three:
     if hidden.shape[0] == 0:
         return zero_gradients((hidden, weight, bias), needs)  # type: ignore[return-value]
-    return kernels.sweeps(hidden).log_probs_backward(  # type: ignore[return-value]
-        hidden, weight, bias, options, target, LogProbs(*found), upstream, needs
+    return kernels.sweeps(
+        hidden
+    ).log_probs_backward(  # type: ignore[return-value]
+        hidden, weight, bias, options, target, LogProbs(*found[:5]), upstream, needs, found[5]
     )
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: _Five) -> None:
+def _save(ctx: Any, inputs: tuple[Any, ...], output: _Six) -> None:
     ctx.save_for_backward(*inputs[:3], inputs[4], *output)
     ctx.mark_non_differentiable(*output[3:])
     ctx.set_materialize_grads(False)
@@ -84,10 +102,11 @@ def _backward(ctx: Any, *grads: Tensor | None) -> Gradients:
     upstream = [torch.zeros_like(found[0]) if grad is None else grad for grad in grads[:3]]
     if torch.is_grad_enabled():
         formula = partial(reference.log_probs, target=target, options=ctx.options)
-        return *through_formula(formula, inputs, needs, upstream), None, None
-    return *asked(log_probs_backward(*inputs, ctx.options, target, found, upstream, needs), needs), None, None
+        return *through_formula(formula, inputs, needs, upstream), None, None, None
+    gradients = log_probs_backward(*inputs, ctx.options, target, found, upstream, needs)
+    return *asked(gradients, needs), None, None, None
 
 
-log_probs = Op(_log_probs, lambda hidden, *_: LogProbs.empty(hidden))
+log_probs = Op(_log_probs, _empty)
 log_probs_backward = Op(_log_probs_backward, lambda *args: zero_gradients(args[:3], args[-1]))
 log_probs.differentiate(_save, _backward)

@@ -134,10 +134,10 @@ struct Kernels {
   void (*soft_embed_backward)(int threads, Matrix hidden, Tables, Soft, Matrix grad, Gradients, Matrix d_embedding);
   Paths (*cross_entropy)(int threads, Matrix hidden, Projection, Matrix target, Matrix row_weight, float smoothing,
                          bool int8, Matrix loss, Matrix lse, Gradients);
-  void (*log_probs)(int threads, Matrix hidden, Projection, Matrix target, LogProbs);
+  void (*log_probs)(int threads, Matrix hidden, Projection, Matrix target, LogProbs, Matrix saved);
   // `upstream` holds the gradients of the first three fields.
   Paths (*log_probs_backward)(int threads, Matrix hidden, Projection, Matrix target, LogProbs, LogProbs upstream,
-                              bool int8, Gradients);
+                              Matrix saved, bool int8, Gradients);
   void (*topk)(int threads, Matrix hidden, Projection, Matrix log_probs, Matrix ids);
   void (*sample)(int threads, Matrix hidden, Projection, Matrix uniform, Matrix log_probs, Matrix ids);
   void (*sample_nucleus)(int threads, Matrix hidden, Projection, double top_p, Matrix uniform, Matrix log_probs,

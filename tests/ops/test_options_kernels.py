@@ -79,6 +79,36 @@ def test_opcheck(default_device, call):
     opcheck(lambda x: call(x, weight, bias), hidden)
 
 
+@pytest.mark.parametrize(
+    ("rows", "room", "saved"), [(7, 400, 7), (323, 400, 323), (323, 100, 64), (7, 60, 0)]
+)
+def test_log_probs_gives_the_same_bits_from_saved_logits(device, monkeypatch, rows, room, saved):
+    if not kernels.describe(device).startswith("native"):
+        pytest.skip("only a CPU's kernels save logits")
+    hidden, weight, _, bias = problem(rows, WORDS, 128)
+    monkeypatch.setattr(kernels, "_SAVED_BYTES", 0)
+    expected = with_gradients(log_probs, (hidden, weight, bias))
+    monkeypatch.setattr(kernels, "_SAVED_BYTES", 4 * WORDS * room)
+    torch.testing.assert_close(with_gradients(log_probs, (hidden, weight, bias)), expected, rtol=0, atol=0)
+
+    entropy = aelfast.linear_log_probs(hidden.requires_grad_(), weight, ids(hidden))[1]
+    entropy.grad_fn.saved_tensors[-1].data.fill_(torch.nan)
+    entropy.sum().backward()
+    assert hidden.grad.isnan().any(1).tolist() == [True] * saved + [False] * (rows - saved)
+
+
+def test_saved_logits_pass_opcheck_and_compile_to_one_graph_for_all_row_counts():
+    hidden, weight, _, bias = problem(70, WORDS, 128)
+    opcheck(lambda x: log_probs(x, weight, bias), hidden.requires_grad_())
+    torch.compiler.reset()
+    compiled = torch.compile(log_probs, fullgraph=True, dynamic=True, backend="aot_eager")
+    for rows in (5, 70, 130):
+        hidden, weight, _, bias = problem(rows, WORDS, 128)
+        with torch.compiler.set_stance("default" if rows == 5 else "fail_on_recompile"):
+            found = with_gradients(compiled, (hidden, weight, bias))
+        torch.testing.assert_close(found, with_gradients(log_probs, (hidden, weight, bias)))
+
+
 @each_option
 def test_any_number_of_threads(call):
     """The rows fill two blocks, and each has its own noise and bans."""

@@ -123,7 +123,12 @@ def cross_entropy(
 
 
 def log_probs(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, options: Options, target: Tensor
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    options: Options,
+    target: Tensor,
+    saved: Tensor | None = None,
 ) -> LogProbs:
     hidden, biases, numbers = dense(hidden), stage_bias(bias, weight, options.scale), numbers_of(options)
     plan, rows, (words, width) = _projection_plan(hidden, weight, 0), len(hidden), weight.shape
@@ -154,6 +159,7 @@ def log_probs_backward(
     found: LogProbs,
     upstream: Sequence[Tensor],
     needs: Sequence[bool],
+    saved: Tensor | None = None,
 ) -> Gradients:
     hidden, terms = dense(hidden), entropy.terms_of(hidden, target, found, upstream)
     rows, (words, width), numbers = len(hidden), weight.shape, numbers_of(options)

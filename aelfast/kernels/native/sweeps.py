@@ -115,11 +115,16 @@ def cross_entropy(
 
 
 def log_probs(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, options: Options, target: Tensor
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    options: Options,
+    target: Tensor,
+    saved: Tensor | None = None,
 ) -> LogProbs:
     found = LogProbs.empty(hidden)
     inputs = matrix(hidden), *projection_fields(weight, bias, options), matrix(target)
-    run("log_probs", hidden.dtype, *inputs, *map(matrix, found))
+    run("log_probs", hidden.dtype, *inputs, *map(matrix, found), matrix(saved))
     return found
 
 
@@ -132,6 +137,7 @@ def log_probs_backward(
     found: LogProbs,
     upstream: Sequence[Tensor],
     needs: Sequence[bool],
+    saved: Tensor | None = None,
 ) -> Gradients:
     d_hidden, d_weight, d_bias = gradients = _wide_gradients(hidden, weight, needs, len(hidden) <= FEW_ROWS)
     inputs = (
@@ -140,7 +146,7 @@ def log_probs_backward(
         *map(matrix, (target, *found, *upstream)),
     )
     outputs = matrix(d_hidden), matrix(d_weight), row(d_bias)
-    run("log_probs_backward", hidden.dtype, *inputs, None, None, allows_int8(), *outputs)
+    run("log_probs_backward", hidden.dtype, *inputs, None, None, matrix(saved), allows_int8(), *outputs)
     return rounded(gradients, (hidden, weight, bias))
 
 

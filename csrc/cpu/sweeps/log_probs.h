@@ -8,9 +8,19 @@ namespace {
 
 constexpr float kNoMass = -1000;  // Its exp is 0, and unlike minus infinity it gives 0 when multiplied by that.
 
+// Where a group's logits for a tile lie between the two passes: (words, rows), or absent if `saved` ends before that
+// group. It is laid out by block, then tile, then group.
+inline Matrix place_in(const Matrix& saved, Range block, const Tile& tile, Index group) {
+  const Index rows = smaller(block.count, saved.rows - block.first), lanes = smaller(kGroup, rows - group * kGroup);
+  if (lanes <= 0) return {};
+  const Index offset = tile.words.first * rows + group * kGroup * tile.words.count;
+  return {saved.address(block.first) + offset * sizeof(float), DType::f32, tile.words.count, lanes, lanes};
+}
+
 // With gap = logit - peak, the entropy is log(total) - moment / total, where the moment is the sum of gap * exp(gap).
 template <class E>
-void log_probs(int threads, Matrix hidden, Projection projection, Matrix target, LogProbs to) {
+void log_probs(int threads, Matrix hidden, Projection projection, Matrix target, LogProbs to, Matrix saved) {
+  prefer_huge_pages(saved);
   const Vocabulary vocabulary(threads, projection.weight.rows);
   for_blocks(hidden.rows, kBlock, [&](Range block) {
     const auto of = rows_in(block);
@@ -31,7 +41,7 @@ void log_probs(int threads, Matrix hidden, Projection projection, Matrix target,
       vocabulary.for_tiles(part, [&](const Tile& tile) {
         const Left table = logits.open(part, tile);
         for (Index group = 0, first = 0; first < block.count; ++group, first += kGroup) {
-          const Scores scores = logits(part, tile, table, group, prefetcher);
+          const Scores scores = logits(part, tile, table, group, prefetcher, place_in(saved, block, tile, group));
           for (Index row = 0; row < scores.rows; ++row)
             if (const Index word = target.at<Index>(block.first + first + row); tile.has(word))
               wanted_logit[first + row] = scores.at(word - tile.words.first, row);
@@ -65,7 +75,7 @@ void log_probs(int threads, Matrix hidden, Projection projection, Matrix target,
 // factor is 1. Without the target's own term, a logit's gradient is p * (level + tilt * log p).
 template <class E>
 Paths log_probs_backward(int threads, Matrix hidden, Projection projection, Matrix target, LogProbs found,
-                         LogProbs upstream, bool int8, Gradients to) {
+                         LogProbs upstream, Matrix saved, bool int8, Gradients to) {
   Vocabulary vocabulary(threads, projection.weight.rows);
   vocabulary.dealt = true;
   const ProbabilityCache<E> cache(vocabulary.parts, smaller(hidden.rows, kBlock));
@@ -91,7 +101,9 @@ Paths log_probs_backward(int threads, Matrix hidden, Projection projection, Matr
     const auto prepare = [&](Index part, const Tile& tile, Prefetcher& prefetcher) {
       const Left table = logits.open(part, tile);
       for (Index group = 0, first = 0; first < block.count; ++group, first += kGroup) {
-        const Scores d = logits(part, tile, table, group, prefetcher);
+        const Matrix known = place_in(saved, block, tile, group);
+        const Scores d =
+            known ? logits.restored(part, tile, group, known) : logits(part, tile, table, group, prefetcher);
         const Lanes shift = load<Lanes>(lse + first), levels = load<Lanes>(level + first),
                     tilts = load<Lanes>(tilt + first);
         Lanes most = {}, sums = {};

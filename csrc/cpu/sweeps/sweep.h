@@ -31,23 +31,39 @@ class Logits {
     return as_left<E>(tile.of(projection_.weight), table_(part));
   }
 
-  Scores operator()(Index part, const Tile& tile, const Left& table, Index group, Prefetcher& prefetcher) const {
+  // If there is a `saved`, copies the logits to it as they are before the options.
+  Scores operator()(Index part, const Tile& tile, const Left& table, Index group, Prefetcher& prefetcher,
+                    const Matrix& saved = {}) const {
+    prefetcher.want(saved);
     prefetcher.want(tile.coming(projection_.weight, group, groups()));
-    return of(part, tile, table, x_[group], group * kGroup, prefetcher);
+    const Scores scores = product(part, tile, table, x_[group], prefetcher);
+    if (saved) scores.write(saved);
+    return transformed(part, tile, group * kGroup, scores);
+  }
+
+  // The same again, without the matmul.
+  Scores restored(Index part, const Tile& tile, Index group, const Matrix& saved) const {
+    const Scores scores = {scores_(part), saved.rows, saved.cols};
+    pack_along<F32>(saved, scores.data, kGroup);
+    return transformed(part, tile, group * kGroup, scores);
   }
 
   // For the one vector of rows that starts at `row`.
   Scores vector(Index part, const Tile& tile, Index row) const {
     Prefetcher nothing;
-    return of(part, tile, open(part, tile), x_[row / kGroup].columns(row % kGroup, kLanes), row, nothing);
+    const Right x = x_[row / kGroup].columns(row % kGroup, kLanes);
+    return transformed(part, tile, row, product(part, tile, open(part, tile), x, nothing));
   }
 
  private:
-  Scores of(Index part, const Tile& tile, const Left& table, const Right& x, Index first,
-            Prefetcher& prefetcher) const {
+  Scores product(Index part, const Tile& tile, const Left& table, const Right& x, Prefetcher& prefetcher) const {
     const Scores scores = {scores_(part), tile.words.count, x.cols};
     matmul<E>(scores.words, table, x, {scores.data, kGroup, false, projection_.bias ? bias_(part) : nullptr},
               prefetcher);
+    return scores;
+  }
+
+  Scores transformed(Index part, const Tile& tile, Index first, const Scores& scores) const {
     transform.apply(part, tile, first, scores);
     return scores;
   }

@@ -84,6 +84,11 @@ struct Scores {
         if (v < vectors) work(w, v * kLanes, v);
   }
 
+  // To a float32 matrix (words, rows).
+  AELFAST_FLAT void write(const Matrix to) const {
+    each([=, self = *this](Index w, Index row, int) { Row(to, w).as(DType::f32).set(row, self.get(w, row)); });
+  }
+
   // Each lane's largest number, NaN aside.
   void maxima(float* to) const {
     Lanes largest = {splat(-kInfinity)};
