@@ -1,7 +1,8 @@
-"""Beam search against a batched beam in stock PyTorch that skips the same rows."""
+"""Decoding against batched searches in stock PyTorch."""
 
-from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pytest
@@ -9,14 +10,16 @@ import torch
 from torch import Tensor, nn
 
 from aelfast.decoding import DecodeConfig, Decoder
+from aelfast.doctor.timing import Work
 from aelfast.models import ModelConfig
 from aelfast.models.seq2seq import Seq2Seq
-from aelfast.models.sequences import pack, within
+from aelfast.models.sequences import within
 from aelfast.text.batches import Batch, Tokens
-from aelfast.text.vocabulary import END, GO, PAD
+from aelfast.text.vocabulary import END
 from benchmarks import stock
 from benchmarks.harness import Contest, Tally
 from benchmarks.inputs import Shape, lengths, tables, word_ids
+from benchmarks.stock_decoding import Graphed, Replies, Stock
 
 # Random weights would end every reply at once. With this floor they run to the length of real ones.
 CONFIG = DecodeConfig(beam=5, min_length=8)
@@ -44,54 +47,6 @@ def random_queries(shape: Shape, device: torch.device) -> Tokens:
     return Tokens(ids * within(sizes, ids.shape[1]), sizes).to(device)
 
 
-class StockBeam:
-    """The best reply to each query. Only the rows that can still win are stepped and scored."""
-
-    def __init__(self, model: Seq2Seq, dtype: torch.dtype, recurrent_dtype: torch.dtype) -> None:
-        sizes = model.cell.input_size, model.cell.hidden_size
-        self.encoder, self.cell = nn.GRU(*sizes), nn.GRUCell(*sizes)
-        for ours, theirs in ((model.encoder, self.encoder), (model.cell, self.cell)):
-            theirs.to(model.projection.bias.device, recurrent_dtype).load_state_dict(ours.state_dict())
-        self.embedding = model.embedding.weight.to(recurrent_dtype)
-        self.weight, self.bias = model.projection.weight.to(dtype), model.projection.bias.to(dtype)
-
-    @torch.inference_mode()
-    def __call__(self, queries: Tokens, topk: Callable[..., Tensor]) -> list[list[int]]:
-        count, beam, k = len(queries.ids), CONFIG.beam, CONFIG.beam + END + 1
-        hidden = self.encoder(pack(self.embedding[queries.ids], queries.on_host().lengths))[1][0]
-        owners = torch.arange(count, device=hidden.device)
-        slots, words = torch.zeros_like(owners), torch.full_like(owners, GO)
-        totals, replies = torch.zeros(count, device=hidden.device), owners.new_zeros(count, 0)
-        best, found = totals - torch.inf, owners.new_full((count, CONFIG.max_length), PAD)
-        for length in range(CONFIG.max_length):
-            hidden = self.cell(self.embedding[words], hidden)
-            scores, ids = topk(hidden.to(self.weight.dtype), self.weight, self.bias, k)
-            scores = (totals[:, None] + scores).masked_fill_(
-                ids < END + (length < CONFIG.min_length), -torch.inf
-            )
-            grid, rows = scores.new_full((count, beam, k), -torch.inf), owners.new_zeros(count, beam)
-            grid[owners, slots], rows[owners, slots] = scores, torch.arange(len(ids), device=ids.device)
-            scores, places = grid.flatten(1).topk(2 * beam)
-            parents = rows.gather(1, places // k)
-            words = ids[parents, places % k]
-            ended, which = scores.where(words == END, -torch.inf)[:, :beam].max(1)
-            better = (ended > best).nonzero()[:, 0]
-            best[better], found[better, :length] = ended[better], replies[parents[better, which[better]]]
-            ranks = (words != END).cumsum(1) - 1
-            going = ((words != END) & (ranks < beam) & (scores > best[:, None])).nonzero(as_tuple=True)
-            owners, slots, totals, words, parents = (
-                going[0],
-                ranks[going],
-                scores[going],
-                words[going],
-                parents[going],
-            )
-            if not len(owners):
-                break
-            hidden, replies = hidden[parents], torch.cat([replies[parents], words[:, None]], dim=1)
-        return [[word for word in reply if word != PAD] for reply in found.tolist()]
-
-
 def log_likelihoods(model: Seq2Seq, queries: Tokens, replies: list[list[int]]) -> Tensor:
     rows = [torch.tensor([*reply, END]) for reply in replies]
     tokens = Tokens(
@@ -100,23 +55,55 @@ def log_likelihoods(model: Seq2Seq, queries: Tokens, replies: list[list[int]]) -
     return model.score(Batch(queries, tokens.to(queries.ids.device))).log_probs.sum(1)
 
 
-def search(decoder: Decoder, queries: Tokens) -> list[list[int]]:
-    return [reply.ids for reply in decoder.reply(queries, CONFIG, np.random.default_rng(0))]
+def search(decoder: Decoder, queries: Tokens, config: DecodeConfig = CONFIG) -> Replies:
+    return [reply.ids for reply in decoder.reply(queries, config, np.random.default_rng(0))]
+
+
+def race(contest: Contest, shape: Shape, config: DecodeConfig, **targets: Any) -> None:
+    """A row is a query; one row is a turn in `chat`."""
+    model, queries = generator(shape, contest.device), random_queries(shape, contest.device)
+    on_gpu, single = contest.device.type == "cuda", config.sample or config.beam == 1
+    # The number of rows changes from step to step. On a GPU the other forms only add to the host's work.
+    topks = {"eager": stock.topk}
+    if not (on_gpu or single):
+        topks = stock.topks(shape.words) | {"compiled": torch.compile(stock.topk, dynamic=True)}
+    rivals: dict[str, Work] = {}
+    for dtype in {torch.float32, contest.dtype}:
+        rival, gru = Stock(model, config, contest.dtype, dtype), f"{str(dtype).removeprefix('torch.')} GRU"
+        for name, topk in topks.items():
+            rivals[f"{name}, {gru}"] = (
+                partial(rival.single, queries) if single else partial(rival.beam, queries, topk)
+            )
+        if on_gpu:
+            rivals[f"steps as CUDA graphs, {gru}"] = partial(Graphed(rival, shape.rows), queries)
+    plain, tally = Stock(model, config, torch.float32, torch.float32), Tally()
+    if not single:
+        Stock(model, config, contest.dtype, torch.float32).beam(queries, tally.counting(stock.topk))
+    contest(
+        partial(search, Decoder(model, dtype=contest.dtype), queries, config),
+        rivals,
+        plain=partial(plain.single if single else plain.beam, queries),
+        budget=0.5 if on_gpu else 4.0,
+        **targets,
+        **vars(tally),
+    )
 
 
 def test_beams_agree(device: torch.device, dtype: torch.dtype) -> None:
     """In float32 the replies are the same. In 16 bits, near-ties cost ours no more than they cost stock."""
     torch.manual_seed(0)
     model, queries = generator(Shape(32), device), random_queries(Shape(32), device)
-    exact = StockBeam(model, torch.float32, torch.float32)(queries, stock.topk)
+    exact = Stock(model, CONFIG, torch.float32, torch.float32).beam(queries)
 
     def agreement(replies: list[list[int]]) -> int:
         return sum(reply == expected for reply, expected in zip(replies, exact, strict=True))
 
     assert len(set(map(tuple, exact))) > 24
     assert agreement(search(Decoder(model), queries)) >= 31
+    if device.type == "cuda":
+        assert agreement(Graphed(Stock(model, CONFIG, torch.float32, torch.float32), 32)(queries)) >= 31
     ours = search(Decoder(model, dtype=dtype), queries)
-    theirs = StockBeam(model, dtype, torch.float32)(queries, stock.topk)
+    theirs = Stock(model, CONFIG, dtype, torch.float32).beam(queries)
     assert agreement(ours) >= agreement(theirs) - 1
     shortfall = log_likelihoods(model, queries, exact) - log_likelihoods(model, queries, ours)
     assert shortfall.mean() < 0.05
@@ -135,22 +122,15 @@ def test_beams_agree(device: torch.device, dtype: torch.dtype) -> None:
     ],
 )
 def test_beam_5(contest: Contest, shape: Shape, target: float) -> None:
-    """A row is a query; one row is a turn in `chat`."""
-    model, queries = generator(shape, contest.device), random_queries(shape, contest.device)
-    beams = {dtype: StockBeam(model, contest.dtype, dtype) for dtype in {torch.float32, contest.dtype}}
-    # The number of rows changes from step to step.
-    topks = stock.topks(shape.words) | {"compiled": torch.compile(stock.topk, dynamic=True)}
-    tally = Tally()
-    beams[torch.float32](queries, tally.counting(stock.topk))
-    contest(
-        partial(search, Decoder(model, dtype=contest.dtype), queries),
-        {
-            f"{name}, {str(dtype).removeprefix('torch.')} GRU": partial(beam, queries, topk)
-            for dtype, beam in beams.items()
-            for name, topk in topks.items()
-        },
-        plain=partial(StockBeam(model, torch.float32, torch.float32), queries, stock.topk),
-        target=target,
-        gpu_target=3 if target == 2.5 else None,
-        **vars(tally),
-    )
+    race(contest, shape, CONFIG, target=target, gpu_target=3 if target == 2.5 else 0.95)
+
+
+@pytest.mark.parametrize("shape", [Shape(64), Shape(1)], ids=str)
+def test_greedy_replies(contest: Contest, shape: Shape) -> None:
+    race(contest, shape, replace(CONFIG, beam=1), target=0.95)
+
+
+@pytest.mark.parametrize("shape", [Shape(64), Shape(1)], ids=str)
+def test_sampled_replies(contest: Contest, shape: Shape) -> None:
+    """All are 16 words long, since the two sides' draws differ."""
+    race(contest, shape, replace(CONFIG, sample=True, min_length=16, max_length=16), target=0.95)

@@ -4,20 +4,26 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from aelfast.decoding.config import DecodeConfig
+from aelfast.decoding.gpu import beam, loop
 from aelfast.decoding.rules import Hypothesis, best_words, final_score
-from aelfast.decoding.scorer import Scorer
+from aelfast.decoding.scorer import Scorer, Tables
+from aelfast.text.batches import Tokens
 from aelfast.text.vocabulary import END
 
 
-def beam_search(scorer: Scorer, streams: Sequence[np.random.Generator]) -> list[list[Hypothesis]]:
+def beam_search(
+    tables: Tables, queries: Tokens, config: DecodeConfig, streams: Sequence[np.random.Generator]
+) -> list[list[Hypothesis]]:
     """The best replies to each query, best first, under the noise from its own of `streams`.
 
     At each step a query ranks all one-word extensions of its unfinished replies. Those among the first
     `width` that are the end word finish; the first `width` of the others go on. A reply is dropped as soon
     as nothing that follows it can enter the n-best list, which saves its row and changes no result.
     """
-    config, count = scorer.config, len(streams)
-    width = max(config.beam, config.n_best)
+    if loop.takes(tables) and config.width <= beam.WIDEST:
+        return beam.beam_search(tables, queries, config, streams)
+    scorer, count, width = Scorer(tables, queries, config), len(queries.ids), config.width
     found: list[list[Hypothesis]] = [[] for _ in range(count)]
     to_beat = np.full(count, -np.inf)
     owners, totals, replies = np.arange(count), np.zeros(count), np.zeros((count, 0), dtype=np.int64)
@@ -60,7 +66,7 @@ def _ranks(owners: np.ndarray) -> np.ndarray:
 def _best_case(totals: np.ndarray, length: int, scorer: Scorer) -> np.ndarray:
     """A bound on the final score of anything that starts with replies of `length` units."""
     config = scorer.config
-    if config.mmi_weight and length < config.mmi_words:
+    if config.mmi_weight_at(length):
         # The words still to be scored by MMI can add any amount.
         return np.full_like(totals, np.inf)
     if not (config.length_penalty or config.length_bonus):

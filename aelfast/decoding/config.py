@@ -1,6 +1,6 @@
 """How replies are chosen."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Annotated, Any
 
 from aelfast.errors import UserError
@@ -69,6 +69,19 @@ class DecodeConfig(Checked):
             raise UserError(f"min_length ({self.min_length}) is above max_length ({self.max_length})")
         if self.best_of and self.mmi_weight:
             raise UserError("mmi_weight has no effect on reranking; set it or best_of to 0")
+
+    @property
+    def width(self) -> int:
+        """The beam, widened to hold `n_best` replies."""
+        return max(self.beam, self.n_best)
+
+    @property
+    def unseeded(self) -> "DecodeConfig":
+        return replace(self, seed=0) if self.seed else self
+
+    def mmi_weight_at(self, length: int) -> float:
+        """The language model's weight for the word after `length` units."""
+        return self.mmi_weight if length < self.mmi_words else 0.0
 
     def in_use(self) -> dict[str, Any]:
         """The settings less the optional ones that are off, so that a new option changes no stored digest."""

@@ -1,7 +1,10 @@
 """One entry to every way of decoding, for every model."""
 
+import math
+from bisect import bisect
 from dataclasses import replace
 from functools import cached_property
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -11,7 +14,7 @@ from aelfast.decoding.config import DecodeConfig
 from aelfast.decoding.reranking import Reranker
 from aelfast.decoding.rules import Hypothesis
 from aelfast.decoding.sampling import sample
-from aelfast.decoding.scorer import Scorer, Tables
+from aelfast.decoding.scorer import Tables
 from aelfast.errors import UserError
 from aelfast.models.generator import Generator
 from aelfast.models.matcher import Matcher
@@ -54,15 +57,22 @@ class Decoder:
         self, queries: Tokens, config: DecodeConfig, random: np.random.Generator
     ) -> list[list[Hypothesis]]:
         """For each query, the `config.n_best` best replies, best first, or as many samples."""
-        return self._search(queries, config, random.spawn(len(queries.ids)))
+        # Making the streams can take longer than a GPU's whole search.
+        draws = config.sample or config.noise_variance
+        return self._search(queries, config, random.spawn(len(queries.ids) if draws else 0))
 
     def reply(self, queries: Tokens, config: DecodeConfig, random: np.random.Generator) -> list[Hypothesis]:
         """For each query, one sample, or one of the `config.n_best` best replies at random."""
         if config.sample or config.n_best == 1:
-            return [found[0] for found in self.n_best(queries, replace(config, n_best=1), random)]
+            single = config if config.n_best == 1 else replace(config, n_best=1)
+            return [found[0] for found in self.n_best(queries, single, random)]
         streams = random.spawn(len(queries.ids))
+        # Drawn first, since a search may read ahead in a stream.
+        uniforms = [stream.random() for stream in streams]
         lists = self._search(queries, config, streams)
-        return [_pick(found, config.weighted, stream) for found, stream in zip(lists, streams, strict=True)]
+        return [
+            _pick(found, config.weighted, uniform) for found, uniform in zip(lists, uniforms, strict=True)
+        ]
 
     def _search(
         self, queries: Tokens, config: DecodeConfig, streams: list[np.random.Generator]
@@ -74,11 +84,11 @@ class Decoder:
         # The recurrences are a small part of the work, so they keep the models' own precision.
         with torch.inference_mode(), torch.autocast(self.device_type, enabled=False):
             if config.sample:
-                found = sample(Scorer(self.tables, queries, config), streams)
+                found = sample(self.tables, queries, config, streams)
             elif config.best_of:
                 found = self._reranker.n_best(queries, config)
             else:
-                found = beam_search(Scorer(self.tables, queries, config), streams)
+                found = beam_search(self.tables, queries, config, streams)
         if not all(found):
             raise UserError(
                 "the model has no reply within decoding.min_length and decoding.no_repeat_ngram, "
@@ -87,9 +97,9 @@ class Decoder:
         return found
 
 
-def _pick(found: list[Hypothesis], weighted: bool, random: np.random.Generator) -> Hypothesis:
-    odds = np.exp([reply.score - found[0].score if weighted else 0.0 for reply in found])
-    return found[random.choice(len(found), p=odds / odds.sum())]
+def _pick(found: list[Hypothesis], weighted: bool, uniform: float) -> Hypothesis:
+    odds = list(accumulate(math.exp(reply.score - found[0].score) if weighted else 1.0 for reply in found))
+    return found[bisect(odds, uniform * odds[-1], hi=len(odds) - 1)]
 
 
 def decode(

@@ -1,8 +1,8 @@
 """The best of several guided samples, by the matcher's score and the generator's."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from itertools import pairwise
+from itertools import chain, islice, pairwise
 
 import numpy as np
 import torch
@@ -10,10 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from aelfast.decoding.config import DecodeConfig
-from aelfast.decoding.guidance import Guide
 from aelfast.decoding.rules import Hypothesis, to_tokens
 from aelfast.decoding.sampling import sample
-from aelfast.decoding.scorer import Scorer, Tables
+from aelfast.decoding.scorer import Tables
 from aelfast.models.matcher import Matcher
 from aelfast.nn.packed_tables import freeze
 from aelfast.text.batches import Tokens
@@ -41,13 +40,18 @@ class Reranker:
         count = max(config.best_of, config.n_best)
         sampling = replace(config, n_best=count, temperature=config.best_of_temperature, top_k=0, top_p=1.0)
         asked = [ids[:n] for ids, n in zip(queries.ids.tolist(), queries.lengths.tolist(), strict=True)]
-        scorer, vectors = Scorer(self.tables, queries, sampling), self.matcher.encode_queries(queries.ids)
-        guide = Guide(scorer, *self.boosts(queries.ids, vectors, config))
+        vectors = self.matcher.encode_queries(queries.ids)
         streams = [np.random.default_rng([config.seed, *ids]) for ids in asked]
         # The longest eighth of the samples would take a quarter of the steps.
-        drawn = sample(scorer, streams, guide, spare=min(count // 8, count - config.n_best))
+        spare = min(count // 8, count - config.n_best)
+        drawn = sample(
+            self.tables, queries, sampling, streams, self.boosts(queries.ids, vectors, config), spare
+        )
+        distinct = [list({tuple(reply.ids): reply for reply in replies}.values()) for replies in drawn]
+        cosines = iter(self._cosines(vectors, distinct))
         return [
-            self._rank(*each, config)[: config.n_best] for each in zip(asked, vectors, drawn, strict=True)
+            _ranked(query, replies, islice(cosines, len(replies)), config)[: config.n_best]
+            for query, replies in zip(asked, distinct, strict=True)
         ]
 
     def boosts(self, ids: Tensor, vectors: Tensor, config: DecodeConfig) -> tuple[Tensor, Tensor]:
@@ -63,23 +67,28 @@ class Reranker:
         first = words != F.pad(words[:, :-1], (1, 0))
         return words, boosts.clamp(min=0) * (first & (words >= SPECIALS))
 
-    def _rank(
-        self, query: list[int], vector: Tensor, drawn: list[Hypothesis], config: DecodeConfig
-    ) -> list[Hypothesis]:
-        replies = list({tuple(reply.ids): reply for reply in drawn}.values())
-        if not replies:
+    def _cosines(self, vectors: Tensor, replies: list[list[Hypothesis]]) -> list[float]:
+        """Of each query's `replies` with its own of `vectors`, in one list."""
+        if not any(replies):
             return []
-        encoded = self.matcher.encode_replies(to_tokens(replies).ids.to(vector.device))
-        scored = (
-            Hypothesis(
-                ids,
-                config.matcher_weight * cosine
-                + log_prob / (len(ids) + 1)
-                - config.echo_penalty * _stale_bigrams(ids, query),
-            )
-            for (ids, log_prob), cosine in zip(replies, (encoded * vector).sum(1).tolist(), strict=True)
+        owners = torch.from_numpy(np.arange(len(replies)).repeat([len(own) for own in replies]))
+        encoded = self.matcher.encode_replies(to_tokens(list(chain(*replies))).ids.to(vectors.device))
+        return (encoded * vectors[owners]).sum(1).tolist()
+
+
+def _ranked(
+    query: list[int], replies: list[Hypothesis], cosines: Iterable[float], config: DecodeConfig
+) -> list[Hypothesis]:
+    scored = (
+        Hypothesis(
+            ids,
+            config.matcher_weight * cosine
+            + log_prob / (len(ids) + 1)
+            - config.echo_penalty * _stale_bigrams(ids, query),
         )
-        return sorted(scored, key=lambda reply: -reply.score)
+        for (ids, log_prob), cosine in zip(replies, cosines, strict=True)
+    )
+    return sorted(scored, key=lambda reply: -reply.score)
 
 
 def _stale_bigrams(reply: Sequence[int], query: Sequence[int]) -> int:

@@ -8,11 +8,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from aelfast.decoding.gpu import loop, rollouts
+from aelfast.decoding.scorer import Tables
 from aelfast.models.generator import Generator, State
 from aelfast.models.sequences import within
 from aelfast.nn.projection import FrozenProjection
 from aelfast.text.batches import Batch, Tokens
 from aelfast.text.vocabulary import END, GO, PAD
+
+# The unknown word stays: real replies have it too, so its absence would give the samples away.
+_BANNED = PAD, GO
 
 
 class Completions(NamedTuple):
@@ -69,23 +74,22 @@ def complete_prefixes(
 def _sample_every_row(
     generator: Generator, output: FrozenProjection, queries: Tokens, max_length: int
 ) -> Tokens:
-    state, words, output = generator.start(queries), [torch.full_like(queries.lengths, GO)], _policy(output)
+    state, words = generator.start(queries), [torch.full_like(queries.lengths, GO)]
+    output = output.without(*_BANNED)
     for uniform in torch.rand(max_length, len(queries.ids), dtype=torch.float64, device=queries.ids.device):
         features, state = generator.step(words[-1], state)
         words.append(output.sample(features, uniform=uniform)[1])
     return ended_by(torch.stack(words, 1).roll(-1, 1), max_length)
 
 
-def _policy(output: FrozenProjection) -> FrozenProjection:
-    """The unknown word stays: real replies have it too, so its absence would give the samples away."""
-    return output.without(PAD, GO)
-
-
 def _finish(
     generator: Generator, output: FrozenProjection, state: State, words: Tensor, ids: Tensor, lengths: Tensor
 ) -> Tokens:
     """Fill `ids` (N, T) from `lengths` (N,) on, in place. `state` has read all but the last `words` (N,)."""
-    rows, output = torch.arange(len(ids), device=ids.device), _policy(output)
+    if loop.takes(tables := Tables([generator], [output])):
+        longest = rollouts.finish(tables, state, words, ids, lengths, _BANNED)
+        return Tokens(ids[:, :longest], lengths, None)
+    rows, output = torch.arange(len(ids), device=ids.device), output.without(*_BANNED)
     while len(going := (words != END).nonzero()[:, 0]):
         rows = rows[going]
         features, state = generator.step(words[going], state.select(going))

@@ -5,9 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from aelfast.decoding.config import DecodeConfig
 from aelfast.decoding.scorer import Scorer
+from aelfast.kernels import reference
+from aelfast.kernels.interface import Options
 from aelfast.text.batches import Tokens
 from aelfast.text.vocabulary import END, PAD
 
@@ -40,17 +43,41 @@ def banned_words(length: int, config: DecodeConfig) -> np.ndarray:
 
 
 def blocked_words(replies: np.ndarray, scorer: Scorer) -> np.ndarray:
-    """(R, M), filled up with `PAD`: the further ids that may not follow each of `replies` (R, T)."""
-    size, length = scorer.config.no_repeat_ngram, replies.shape[1]
-    blocked = [replies[:, :0]]
-    if openers := scorer.tables.models[0].openers:
+    """As `blocked_after`, on the host."""
+    size, openers = scorer.config.no_repeat_ngram, scorer.tables.models[0].openers
+    if not (size or openers):
+        return replies[:, :0]
+    return blocked_after(torch.from_numpy(replies), size, torch.tensor(openers)).numpy()
+
+
+def blocked_after(replies: Tensor, size: int, openers: Tensor) -> Tensor:
+    """(R, M), filled up with `PAD`: the further ids that may not follow each of `replies` (R, T).
+
+    No run of `size` units may repeat. The replies may be padded on the left.
+    """
+    blocked, length = [replies[:, :0]], replies.shape[1]
+    if len(openers):
         # An opener has no text, so a reply of nothing else would be empty.
-        blocked.append(np.where(np.isin(replies[:, -1:], openers), END, PAD))
+        blocked.append(torch.where((replies[:, -1:, None] == openers).any(2), END, PAD))
     if 0 < size <= length:
-        grams = np.lib.stride_tricks.sliding_window_view(replies, size, axis=1)
+        grams = replies.unfold(1, size, 1)
         repeats = (grams[..., :-1] == replies[:, None, length - size + 1 :]).all(2)
-        blocked.append(np.where(repeats, grams[..., -1], PAD))
-    return np.concatenate(blocked, axis=1)
+        blocked.append(grams[..., -1].masked_fill(~repeats, PAD))
+    return torch.cat(blocked, dim=1)
+
+
+def forbid(scores: Tensor, words: Tensor, forbidden: Tensor) -> Tensor:
+    """The `scores` (R, K) of `words` (R, K), with -inf for each row's `forbidden` ones (R, M)."""
+    return scores.masked_fill((words[..., None] == forbidden[:, None]).any(2), -torch.inf)
+
+
+def among_best(scores: Tensor, words: Tensor, uniform: Tensor, config: DecodeConfig) -> tuple[Tensor, Tensor]:
+    """Log-probabilities and ids (R,), drawn from the first `top_k` of `words` (R, K) with finite `scores`."""
+    logits = scores.double().masked_fill((scores > -torch.inf).cumsum(1) > config.top_k, -torch.inf)
+    logits = reference.transform(logits, Options(1 / config.temperature, top_p=config.top_p))
+    # A row with no word left comes out as NaN, and is dropped.
+    log_probs, picks = reference.draw(logits, uniform)
+    return log_probs, words.gather(1, picks[:, None])[:, 0]
 
 
 def best_words(scorer: Scorer, replies: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:

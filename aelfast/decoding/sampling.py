@@ -1,27 +1,40 @@
 """Temperature, top-k and top-p sampling over a batch of queries."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from aelfast.decoding.config import DecodeConfig
+from aelfast.decoding.gpu import loop, sampling
 from aelfast.decoding.guidance import Guide
-from aelfast.decoding.rules import Hypothesis, banned_words, best_words, blocked_words
-from aelfast.decoding.scorer import Scorer
-from aelfast.kernels import reference
-from aelfast.kernels.interface import Options
+from aelfast.decoding.rules import Hypothesis, among_best, banned_words, best_words, blocked_words
+from aelfast.decoding.scorer import Scorer, Tables
+from aelfast.text.batches import Tokens
 from aelfast.text.vocabulary import END
 
 
 def sample(
-    scorer: Scorer, streams: Sequence[np.random.Generator], guide: Guide | None = None, spare: int = 0
+    tables: Tables,
+    queries: Tokens,
+    config: DecodeConfig,
+    streams: Sequence[np.random.Generator],
+    guidance: tuple[Tensor, Tensor] | None = None,
+    spare: int = 0,
 ) -> list[list[Hypothesis]]:
     """`n_best` replies to each query, in the order drawn, each query from its own of `streams`.
 
     A score is the sum of the drawn words' log-probabilities in the distributions that they were drawn from,
-    before any `guide`. Once a query has no more than `spare` unfinished replies, those are dropped.
+    before any `guidance`, which is a `Guide`'s words and boosts. Once a query has no more than `spare`
+    unfinished replies, those are dropped.
     """
-    config, n = scorer.config, scorer.config.n_best
+    # Noise shares a stream with the draws, so which numbers a step takes is not known ahead.
+    if loop.takes(tables) and not config.noise_variance:
+        return sampling.sample(tables, queries, config, streams, guidance, spare)
+    scorer, n, model = Scorer(tables, queries, config), config.n_best, tables.models[0]
+    guide = guidance and Guide.of(model, *guidance, n, "cpu")
     found: dict[int, Hypothesis] = {}
     slots = np.arange(len(streams) * n)
     totals, replies = np.zeros(len(slots)), np.zeros((len(slots), 0), dtype=np.int64)
@@ -34,13 +47,16 @@ def sample(
             draws = zip(streams, np.bincount(slots // n), strict=False)
             uniforms = np.concatenate([stream.random((rows, 3 if guide else 2)) for stream, rows in draws])
             if config.top_k:
-                log_probs, words = _among_best(scorer, replies, uniforms[:, 0])
+                # Asking for a few more words and dropping the forbidden ones keeps the packed tables in use.
+                best = best_words(scorer, replies, config.top_k)
+                log_probs, words = _on_arrays(partial(among_best, config=config), *best, uniforms[:, 0])
             elif config.top_p < 1:
                 log_probs, words = scorer.draw(uniforms[:, 0], _forbidden(scorer, replies))
             else:
                 log_probs, words = scorer.draw(uniforms[:, 0], banned_words(length, config))
                 if guide:
-                    log_probs, words = guide.redraw(slots, log_probs, words, uniforms[:, 2])
+                    redraw = partial(guide.redraw, model, scorer.features[0], config.temperature)
+                    log_probs, words = _on_arrays(redraw, slots, log_probs, words, uniforms[:, 2])
                 _redraw_blocked(scorer, replies, uniforms[:, 1], log_probs, words)
         totals = totals + log_probs
         possible = totals > -np.inf
@@ -72,13 +88,8 @@ def _redraw_blocked(
         log_probs[rows], words[rows] = scorer.draw(uniform[rows], _forbidden(scorer, replies[rows]), rows)
 
 
-def _among_best(scorer: Scorer, replies: np.ndarray, uniform: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Asking for a few more words and dropping the forbidden ones keeps the packed tables in use."""
-    config = scorer.config
-    scores, words = best_words(scorer, replies, config.top_k)
-    kept = (scores > -np.inf).cumsum(1) <= config.top_k
-    logits = torch.from_numpy(np.where(kept, scores.astype(np.float64), -np.inf))
-    logits = reference.transform(logits, Options(1 / config.temperature, top_p=config.top_p))
-    # A row with no word left comes out as NaN, and is dropped.
-    log_probs, picks = reference.draw(logits, torch.from_numpy(uniform))
-    return log_probs.numpy(), words[np.arange(len(words)), picks.numpy()]
+def _on_arrays(
+    function: Callable[..., tuple[Tensor, Tensor]], *arrays: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    log_probs, words = function(*map(torch.from_numpy, arrays))
+    return log_probs.numpy(), words.numpy()

@@ -12,9 +12,7 @@ import torch.nn.functional as F
 import aelfast
 from aelfast.cli import main
 from aelfast.decoding import DecodeConfig, Decoder, decode, reranking
-from aelfast.decoding.guidance import Guide
 from aelfast.decoding.sampling import sample
-from aelfast.decoding.scorer import Scorer
 from aelfast.errors import UserError
 from aelfast.text.vocabulary import END, SPECIALS
 from tests.decoding.oracle import allowed, next_scores
@@ -34,8 +32,8 @@ def test_guided_samples_follow_the_boosted_model_and_keep_their_plain_scores():
     models, queries = networks(), plain.tokens([2, 5], vocabulary=V)
     config = DecodeConfig(n_best=1000, temperature=1.5, max_length=3)
     words, boosts = torch.tensor([[4, 6], [7, 5]]), torch.tensor([[2.0, 0.5], [0.0, 3.0]])
-    scorer = Scorer(Decoder(models.generator).tables, queries, config)
-    found = sample(scorer, np.random.default_rng(0).spawn(2), Guide(scorer, words, boosts))
+    tables = Decoder(models.generator).tables
+    found = sample(tables, queries, config, np.random.default_rng(0).spawn(2), (words, boosts))
     for row, samples in enumerate(found):
         scores, gains = (
             next_scores(models, queries, row, config),

@@ -12,8 +12,9 @@ from typing import NamedTuple
 import pytest
 import torch
 
+from aelfast.decoding.gpu.beam import WIDEST
 from aelfast.kernels import packing
-from aelfast.kernels.gpu import launch, sweeps, tilings
+from aelfast.kernels.gpu import beam, launch, sweeps, tilings
 from aelfast.kernels.gpu.rollout import rollout_sweep
 from aelfast.kernels.gpu.tiles import DTYPES, prepare_bias
 from aelfast.kernels.interface import PLAIN, LogProbs, Options, Soft, Tables
@@ -217,6 +218,19 @@ def test_every_tiling_at_its_fullest(name):
 def test_narrow_products_on_hopper(hidden, width):
     cases = [Case(op, rows, BF16, hidden, width) for op, rows in (("rollout", 64), ("embed tables", 65))]
     check(cases, CARDS["sm_90"], on_chip=True)
+
+
+@pytest.mark.parametrize("width", [5, pytest.param(WIDEST, marks=pytest.mark.wide)])
+def test_a_beams_step(width):
+    scores, doubles = torch.empty(width, width + 4), torch.empty(width, dtype=torch.float64)
+    ids, alive, lengths = (torch.empty(1, dtype=dtype) for dtype in (torch.int64, torch.int8, torch.int32))
+    with compiling(CARDS["sm_90"]) as kernels:
+        beam.extend(
+            scores, ids, doubles, ids, ids, alive, lengths, doubles, doubles,
+            end=3, n_best=1, shortest=1, rising=0,
+        )  # fmt: skip
+    (kernel,) = kernels.values()
+    assert not faults(kernel, CARDS["sm_90"])
 
 
 def test_the_rollouts_sweep_takes_what_csrc_passes():

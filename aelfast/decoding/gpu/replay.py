@@ -1,0 +1,50 @@
+"""The calls to CUDA that a `Loop` needs."""
+
+import warnings
+from collections.abc import Callable
+from functools import cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from aelfast.kernels.gpu.capture import CaptureError, capture
+
+# Each device's first graph keeps alive the memory pool that all share. They run one at a time, and leave
+# nothing in it, so it stays about as large as one step needs.
+_FIRST: dict[torch.device, torch.cuda.CUDAGraph] = {}
+
+
+def run_and_capture(step: Callable[[], None], device: torch.device) -> Callable[[], None] | None:
+    """Take a step, which also loads its kernels. Returns its graph's replay, if it can be captured."""
+    # Autocast's cached copies of the weights would go stale.
+    uncached = torch.autocast("cuda", enabled=torch.is_autocast_enabled("cuda"), cache_enabled=False)
+    with torch.cuda.device(device), uncached:
+        step()
+        pool = _FIRST[device].pool() if device in _FIRST else torch.cuda.graph_pool_handle()
+        try:
+            graph, _ = capture(step, _side_stream(device), pool)
+        except CaptureError as error:
+            warnings.warn(
+                f"a step could not be made a CUDA graph, so decoding is slower: {error}", stacklevel=2
+            )
+            return None
+    _FIRST.setdefault(device, graph)
+    return graph.replay
+
+
+def fetch(tensor: Tensor) -> Callable[[], np.ndarray]:
+    """Queue a copy to the host. Returns a function that waits for it, and not for later work."""
+    copy = tensor.to("cpu", non_blocking=True)
+    copied = torch.cuda.current_stream(tensor.device).record_event()
+
+    def wait() -> np.ndarray:
+        copied.synchronize()
+        return copy.numpy()
+
+    return wait
+
+
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
