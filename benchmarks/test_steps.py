@@ -1,9 +1,9 @@
 """Whole training steps: batching, forward, backward, clipping and the optimiser.
 
 The rival is our own trainer with stock PyTorch in the place of each of our ops. So it packs its sequences,
-skips finished rows, and has the same discriminator, sparse embedding gradient and fused optimiser. Both
-sides take the full softmax; benchmarks/training times the sampled one. On a GPU the rival is also replayed
-in our trainer's CUDA graphs, eager and compiled.
+skips finished rows, and has the same discriminator and sparse embedding gradient, and torch's fused Adam.
+Both sides take the full softmax; benchmarks/training times the sampled one. On a GPU the rival is also
+replayed in our trainer's CUDA graphs, eager and compiled; only its searches stay on the host.
 
 The work is that of the papers: pairs of any length, gan-ael-paper's rollouts as long as the real replies,
 and Adver-REGS with five steps of the discriminator on samples, and rewards from completions.
@@ -111,6 +111,8 @@ def test_step(
             stock_models.adopt(networks.generator, ops)
         stages = build_stages(config, networks, corpus, Validation(corpus.valid, config.training, cluster))
         stepper = Stepper(stages[config.stages.index(stage)], cluster)
+        for optimizer in stepper.optimizers.values() if ops else ():
+            optimizer.on_kernel.clear()
         cluster.seed = lambda *_: Cluster.seed(cluster, 0)
 
         def step() -> None:

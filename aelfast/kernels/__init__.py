@@ -150,6 +150,13 @@ def takes_adam_rows(table: Tensor) -> bool:
     return table.dtype == torch.float32 and table.is_contiguous() and _native(table.device, table.dtype)
 
 
+def takes_adam(table: Tensor) -> bool:
+    """Whether dense Adam is quicker on our kernel, which takes a launch for each tensor, than on torch's."""
+    whole = table.is_contiguous() and not (table.numel() % 4 or table.storage_offset() % 4)
+    large = table.dtype == torch.float32 and table.numel() >= limits.FEWEST_ADAM_ENTRIES
+    return whole and large and _cuda(table.device, table.dtype, health.SWEEPS)
+
+
 def precision(device: torch.device | str) -> torch.dtype:
     """bfloat16 where the hardware multiplies it natively, else float32."""
     device = torch.device(device)

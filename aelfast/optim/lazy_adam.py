@@ -1,13 +1,15 @@
 """Adam for models with large tables."""
 
-from collections.abc import Callable
-from typing import Any
+import math
+from collections.abc import Callable, Collection
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.optim.adam import adam
 from torch.optim.optimizer import ParamsT
 
+from aelfast.kernels.adam import Moments
 from aelfast.optim import rows
 from aelfast.optim.rows import Betas, State
 
@@ -21,19 +23,22 @@ def step_parameters(
     eps: float,
     scale: Tensor | None = None,
     skip: Tensor | None = None,
+    on_kernel: Collection[Tensor] = (),
 ) -> None:
     """One step on each parameter's gradient over `scale`, unless `skip` is 1. An empty state is filled in.
 
-    With dense gradients alone, it does not wait for a GPU.
+    With dense gradients alone, it does not wait for a GPU. `kernels.takes_adam` has accepted `on_kernel`.
     """
-    dense = []
+    dense, ours = [], {}
     for parameter, state in states.items():
         gradient = parameter.grad
         if gradient is None:
             continue
         if not state:
             state |= rows.new_state(parameter) if gradient.is_sparse else _new_dense_state(parameter)
-        if "last_step" not in state:
+        if "last_step" not in state and parameter in on_kernel:
+            ours[parameter] = state
+        elif "last_step" not in state:
             dense.append(
                 (parameter, gradient.to_dense(), state["exp_avg"], state["exp_avg_sq"], state["step"])
             )
@@ -47,6 +52,35 @@ def step_parameters(
             parameters, gradients, means, squares, [], steps, fused=True, grad_scale=scale, found_inf=skip,
             amsgrad=False, beta1=betas[0], beta2=betas[1], lr=rate, weight_decay=0.0, eps=eps, maximize=False,
         )  # fmt: skip
+    if ours:
+        _step_on_kernel(ours, rate, betas, eps, scale, skip)
+
+
+def _step_on_kernel(
+    states: dict[Tensor, State],
+    rate: float | Tensor,
+    betas: Betas,
+    eps: float,
+    scale: Tensor | None,
+    skip: Tensor | None,
+) -> None:
+    from aelfast.kernels.gpu import adam as kernel  # Importing triton is slow.
+
+    counters = [state["step"] for state in states.values()]
+    steps = torch.stack(counters) + 1
+    scale, skip = (
+        torch.ones_like(steps) if scale is None else scale,
+        torch.zeros_like(steps) if skip is None else skip,
+    )
+    first, second = (-(steps * math.log(beta)).expm1() for beta in betas)
+    correction = second.sqrt()
+    numbers = torch.stack(
+        torch.broadcast_tensors(rate * correction / first, eps * correction, scale, skip), 1
+    )
+    torch._foreach_copy_(counters, (steps - skip).unbind())
+    for (parameter, state), own in zip(states.items(), numbers, strict=True):
+        table = Moments(parameter, state["exp_avg"], state["exp_avg_sq"])
+        kernel.adam(table, cast(Tensor, parameter.grad).to_dense(), own, betas)
 
 
 def catch_up_parameters(states: dict[Tensor, State], betas: Betas, eps: float) -> None:

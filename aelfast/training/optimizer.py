@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.optim.sgd import sgd
 
+from aelfast import kernels
 from aelfast.optim.lazy_adam import BETAS, EPS, catch_up_parameters, restore_state, step_parameters
 from aelfast.optim.rows import State
 from aelfast.runs.config import StageConfig
@@ -24,6 +25,7 @@ class Optimizer:
         self.parameters = list(parameters)
         self.rate, self.clip, self.adam = rate, settings.clip, settings.optimizer == "adam"
         self.states: dict[Tensor, State] = {parameter: {} for parameter in self.parameters}
+        self.on_kernel = set(filter(kernels.takes_adam, self.parameters))
         self._kept = set(kept) & set(self.parameters)
         for table in self._kept:
             table.grad = torch.zeros_like(table)
@@ -36,7 +38,9 @@ class Optimizer:
         if norm.is_cpu and scale == 1:  # It would also write the gradient back.
             scale = None
         if self.adam:
-            step_parameters(self.states, self.rate * rate_share, BETAS, EPS, scale, skip.float())
+            step_parameters(
+                self.states, self.rate * rate_share, BETAS, EPS, scale, skip.float(), self.on_kernel
+            )
         else:
             self._sgd(self.rate * rate_share, scale, skip.float())
         # The momentum of a word that stays unused decays into denormal numbers, which CPUs handle slowly.

@@ -69,7 +69,7 @@ def runs(request, tmp_path_factory):
         yield {name: pool.submit(run, name, tmp_path_factory.mktemp("run")) for name in wanted}
 
 
-@pytest.mark.parametrize("name", ["sweeps", "decoding", *SANITIZERS])
+@pytest.mark.parametrize("name", ["sweeps", "adam", "decoding", *SANITIZERS])
 def test_emulated(runs, name):
     result = runs[name].result()
     assert_passed(result)

@@ -1,8 +1,10 @@
-"""The shapes that the CUDA scan takes. Plain arithmetic, so that torch.compile can trace it."""
+"""The shapes that the CUDA scan and Adam take. Plain arithmetic, so that torch.compile can trace it."""
 
 import torch
 
 MAX_WIDTH = 512
+# torch's fused Adam gives one block up to 65,536 entries, so it is slow on any but the smallest tensors.
+FEWEST_ADAM_ENTRIES = 1 << 13
 
 
 def takes_scan(dtype: torch.dtype, hidden: int, attention_width: int) -> bool:
