@@ -51,7 +51,7 @@ class MachineConfig(Checked):
     # Each process takes its share of a batch in this many parts, to save memory.
     accumulate: Annotated[int, Range(1, 4096)] = 1
     # On one GPU, steps are replayed as CUDA graphs, which keep a second copy of a step's working memory.
-    cuda_graphs: bool = False
+    cuda_graphs: bool = True
     checkpoint_seconds: Amount = 15.0
     log_every: Positive = 20
 

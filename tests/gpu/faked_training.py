@@ -22,7 +22,6 @@ from tests.gpu.processes import ROOT
 from tests.helpers import SENTENCES, train_tiny
 
 SETTINGS = {"machine.device": "auto", "machine.precision": "auto", "decoding.max_length": 4}
-SETTINGS |= {"machine.cuda_graphs": True}
 
 
 @cache

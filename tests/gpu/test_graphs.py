@@ -12,7 +12,7 @@ from tests.training.test_buckets import QUIET, STAGES, even_chances  # noqa: F40
 
 pytestmark = pytest.mark.gpu
 
-ON_GPU = {"machine.device": "auto", "machine.cuda_graphs": True}
+ON_GPU = {"machine.device": "auto"}
 RANDOM = {"model.dropout": 0.3, "mle.query_dropout": 0.2, "machine.precision": "auto"}
 
 
