@@ -144,6 +144,6 @@ def test_step(
     if on_gpu:  # A replay allocates nothing, so memory is that of both sides without graphs.
         info, unaided = contest.benchmark.extra_info, work(contest.dtype)
         unaided()
-        info["speedup_over_stock_without_graphs"] = info["alone_ms"]["eager"] / info["ms"]
+        info["speedup_over_eager"] = info["alone_ms"]["eager"] / info["ms"]
         info["megabytes"] = peak_megabytes(unaided, contest.device)
         info["rival_megabytes"] = peak_megabytes(works["eager"], contest.device)

@@ -39,7 +39,10 @@ class PooledConvolution(nn.Module):
                 response = response + tap.roll(-offset, 0) * (offset < remaining)
             response = response + _zero_if((columns <= last_start) & (remaining[:, 0] > 0), response)
             padding = _zero_if(lengths <= last_start, response).expand(-1, self.filters)
-            best = padding.scatter_reduce(0, rows[:, None].expand_as(response), response, "amax")
+            if response.is_cpu:
+                best = padding.scatter_reduce(0, rows[:, None].expand_as(response), response, "amax")
+            else:  # Every place is there, and a scatter's atomic maxima would wait for each other.
+                best = torch.cat([padding[:, None], response.unflatten(0, embedded.shape[:2])], 1).amax(1)
             pooled.append(best + bias)
         return torch.cat(pooled, dim=1).relu()
 

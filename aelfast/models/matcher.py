@@ -28,10 +28,16 @@ class Matcher(nn.Module):
 
 
 def _bag_of_words(table: Tensor, ids: Tensor) -> Tensor:
-    if not (table.is_cpu and table.requires_grad):
+    if not table.requires_grad:
         return F.normalize(F.embedding_bag(ids, table, mode="sum", padding_idx=PAD))
-    # On a CPU the gradient is sparse, with one row for each distinct word.
     words = ids != PAD
+    if not table.is_cpu:
+        # A GPU sums one id's gradients in turn, even the padding's. So that is spread out, at no weight.
+        spread = ids.where(words, torch.arange(ids.numel(), device=ids.device).view_as(ids) % len(table))
+        return F.normalize(
+            F.embedding_bag(spread, table, mode="sum", per_sample_weights=words.to(table.dtype))
+        )
+    # On a CPU the gradient is sparse, with one row for each distinct word.
     used, places = ids[words].unique(return_inverse=True)
     starts = F.pad(words.sum(1).cumsum(0)[:-1], (1, 0))
     return F.normalize(F.embedding_bag(places, F.embedding(used, table, sparse=True), starts, mode="sum"))

@@ -48,7 +48,7 @@ class Graphs(Generic[T]):
 
     A replay draws the random numbers that a plain run would. Tensors that the work finds outside its inputs
     must keep their addresses, and whatever else it reads must not change. If a capture fails, `undo` clears
-    what the work left on the host, and from then on new shapes run plainly.
+    what the work left on the host, the graphs give their memory back, and all runs plainly from then on.
     """
 
     def __init__(self, device: torch.device, undo: Callable[[], None]) -> None:
@@ -83,4 +83,5 @@ class Graphs(Generic[T]):
             )
         self._room = 0
         self._undo()
+        self.captured.clear()
         return None

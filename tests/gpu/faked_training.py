@@ -13,6 +13,8 @@ import torch
 from aelfast.errors import UserError
 from aelfast.models.config import ModelConfig
 from aelfast.models.discriminator import Discriminator
+from aelfast.models.matcher import Matcher
+from aelfast.text.vocabulary import END, PAD
 from aelfast.training import graphs
 from aelfast.training import recipe as recipes
 from aelfast.training.loop import Loop
@@ -67,6 +69,18 @@ def test_the_discriminator_ignores_the_padding_that_a_gpu_keeps(length):
 
     with fake_gpu():
         torch.testing.assert_close(judged(DEVICE), judged("cpu"))
+
+
+def test_the_matcher_ignores_the_padding_that_a_gpu_spreads_out():
+    def encoded(device):
+        torch.manual_seed(0)
+        matcher, ids = Matcher(9, 4).to(device), torch.tensor([[5, 5, END, PAD], [END, PAD, PAD, PAD]])
+        vectors = matcher.encode_queries(ids.to(device))
+        vectors[:, 0].sum().backward()
+        return vectors.cpu(), matcher.queries.grad.cpu().to_dense()
+
+    with fake_gpu():
+        torch.testing.assert_close(encoded(DEVICE), encoded("cpu"))
 
 
 def test_the_recipes_cover_every_stage():

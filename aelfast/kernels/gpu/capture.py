@@ -1,6 +1,7 @@
 """Capturing work as a CUDA graph, in such a way that a failure leaves the process as it was."""
 
 import gc
+import warnings
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any, TypeVar
@@ -9,8 +10,8 @@ import torch
 
 T = TypeVar("T")
 
-# torch's allocators may go on pointing at a graph whose capture failed.
-_FAILED: list[torch.cuda.CUDAGraph] = []
+# torch's allocators may go on pointing at a graph whose capture CUDA refused.
+_REFUSED: list[torch.cuda.CUDAGraph] = []
 
 
 class CaptureError(RuntimeError):
@@ -21,17 +22,20 @@ def capture(work: Callable[[], T], stream: torch.cuda.Stream, pool: Any) -> tupl
     """A graph of `work`, and the result that a replay fills in. `pool` is a `graph_pool_handle`.
 
     Only captures should use `stream`: the end of any graph of its own may free its cuBLAS workspace.
+    After a `CaptureError`, the pool may take no further graph.
     """
     graph = torch.cuda.CUDAGraph()
     try:
         return graph, _record(graph, work, stream, pool)
     except Exception as error:  # An error of the work's own comes again when it runs plainly.
         cause = str(error.__context__ or error).partition("\n")[0]
-    _FAILED.append(graph)
     # A capture that CUDA has refused leaves torch's allocator and generator as if it were still going on.
     with suppress(RuntimeError):
         torch._C._cuda_endAllocateToPool(stream.device_index, pool)
-    _record(torch.cuda.CUDAGraph(), lambda: torch.zeros(1, device=stream.device), stream, None)
+        _REFUSED.append(graph)
+    with suppress(RuntimeError), warnings.catch_warnings(action="ignore"):  # torch warns of an empty graph.
+        _record(torch.cuda.CUDAGraph(), lambda: None, stream, None)
+    del graph  # Its memory may be what the plain run needs.
     raise CaptureError(cause)
 
 
