@@ -51,6 +51,19 @@ AELFAST_DEVICE unsigned opaque(unsigned value) {
   asm volatile("" : "+r"(value));
   return value;
 }
+
+// Starts a copy from global to shared memory, which this thread may read after `await_copies`.
+AELFAST_DEVICE void start_copy(uint4* target, const uint4* source) {
+  const unsigned address = __cvta_generic_to_shared(target);
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(source) : "memory");
+}
+AELFAST_DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// 1 / (1 + 2^x), without the care for subnormals that more than doubles the instructions.
+AELFAST_DEVICE float falling_logistic(float x) {
+  asm("{ ex2.approx.ftz.f32 %0, %0; add.f32 %0, %0, 1.0; rcp.approx.ftz.f32 %0, %0; }" : "+f"(x));
+  return x;
+}
 #endif
 
 template <class V, class Join>
@@ -72,10 +85,13 @@ AELFAST_DEVICE float warp_max(float value) {
 template <class T>
 struct Math {
   static constexpr bool kExact = std::is_same_v<T, float>;
+  static constexpr float kLog2E = 1.44269504f;
   static AELFAST_DEVICE float sigmoid(float x) {
-    return kExact ? 1.0f / (1.0f + expf(-x)) : __fdividef(1.0f, 1.0f + __expf(-x));
+    return kExact ? 1.0f / (1.0f + expf(-x)) : falling_logistic(-kLog2E * x);
   }
-  static AELFAST_DEVICE float tanh(float x) { return kExact ? tanhf(x) : 2.0f * sigmoid(2.0f * x) - 1.0f; }
+  static AELFAST_DEVICE float tanh(float x) {
+    return kExact ? tanhf(x) : 1.0f - 2.0f * falling_logistic(2.0f * kLog2E * x);
+  }
 };
 
 // One unit's entries in a row of gates, which are `width` apart. Loads keep the stored type, so that a

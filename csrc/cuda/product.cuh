@@ -68,11 +68,6 @@ AELFAST_DEVICE Fragment load_fragment(const uint4* fragments, int index) {
   return {own[0], own[kLanes]};
 }
 
-AELFAST_DEVICE void store_fragment(uint4* fragments, int index, const Fragment& fragment) {
-  uint4* own = fragments + index * kFragmentQuads + lane();
-  own[0] = fragment.first, own[kLanes] = fragment.second;
-}
-
 // A float32 as the sum of two tf32 numbers.
 struct Split {
   unsigned high, low;
@@ -83,25 +78,26 @@ AELFAST_DEVICE Split split(unsigned bits) {
   return {high, __float_as_uint(__uint_as_float(bits) - __uint_as_float(high))};
 }
 
-// One warp's running sums for one tile. Two sets, so that consecutive instructions do not wait for each other.
-template <class T>
+// One warp's running sums for one tile. With two sets, its consecutive instructions do not wait for each other.
+template <class T, int kSets = 2>
 struct TileSums {
-  float even[4] = {}, odd[4] = {};
+  float sets[kSets][4] = {};
+
+  AELFAST_DEVICE void add(const Fragment& weights, uint4 words) {
+    step(sets[0], weights.first, words.x, words.y);
+    step(sets[kSets - 1], weights.second, words.z, words.w);
+  }
 
   // `vector` is this lane's: see `lane_vector`.
-  AELFAST_DEVICE void add(const Fragment& weights, const uint4* vector, int chunk) {
-    const uint4 words = vector[chunk * 4];
-    step(even, weights.first, words.x, words.y);
-    step(odd, weights.second, words.z, words.w);
-  }
+  AELFAST_DEVICE void add(const Fragment& weights, const uint4* vector, int chunk) { add(weights, vector[chunk * 4]); }
 
   // Writes row r of vector v's product to output[v * stride + r], and starts again from zero.
   AELFAST_DEVICE void flush(float* output, int stride, int vectors) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int vector = lane() % 4 * 2 + i % 2, row = lane() / 4 + i / 2 * 8;
-      if (vector < vectors) output[vector * stride + row] = even[i] + odd[i];
-      even[i] = odd[i] = 0.0f;
+      if (vector < vectors) output[vector * stride + row] = kSets == 1 ? sets[0][i] : sets[0][i] + sets[kSets - 1][i];
+      sets[0][i] = sets[kSets - 1][i] = 0.0f;
     }
   }
 

@@ -1,7 +1,8 @@
 // A packed matrix that one block keeps on chip from step to step.
 //
-// Each warp owns a run of tiles. It holds their first fragments in registers and the next `cap` in shared
-// memory, and reads what is left from L2 at every step. On an H100, nothing is left of 600 x 200 in 16 bits.
+// A *strip* is kTiles tiles, which a warp multiplies together, a chunk at a time. Strips are dealt to the warps in
+// turn. A warp holds its first kHeld chunks in registers, reads its last `streamed` from L2 at every step, and keeps
+// the others in shared memory. On an H100, nothing is streamed of 600 x 200 in 16 bits.
 #pragma once
 
 #include "product.cuh"
@@ -11,73 +12,105 @@ namespace aelfast {
 constexpr int kScanWarps = 16;
 constexpr int kScanThreads = kScanWarps * kLanes;
 
-template <class T>
+template <class V>
+AELFAST_DEVICE V* shared_at(int offset) {
+  return reinterpret_cast<V*>(shared_memory() + offset);
+}
+
+// How a block keeps a matrix. The host works it out, so that it takes none of the registers.
+struct Residence {
+  int tiles, chunks, strips;
+  int input_stride, output_stride;  // The elements from one vector to the next.
+  int cache[kScanWarps + 1];        // The byte in shared memory where each warp's chunks start, and the last's end.
+};
+
+// A thread has 128 registers, and holds 8 * kTiles * kHeld of the matrix.
+template <class T, int kTiles, int kHeld>
 class Resident {
  public:
-  // A thread has 128 registers, and a fragment takes 8.
-  static constexpr int kHeld = std::is_same_v<T, float> ? 5 : 7;
-
-  // The fragments that the warps before `index` keep in shared memory.
-  static AELFAST_INLINE int cached_before(Shape<T> shape, int cap, int index) {
-    const int each = shape.tiles / kScanWarps, longer = least(index, shape.tiles % kScanWarps);
-    return longer * cached_of((each + 1) * shape.chunks, cap) + (index - longer) * cached_of(each * shape.chunks, cap);
+  // With nothing in shared memory yet. The vectors and the products are padded to what the unrolled code touches.
+  static Residence describe(Shape<T> shape) {
+    const int strips = ceil_div(shape.tiles, kTiles);
+    const Shape<T> padded(strips * kTiles * kTileRows, most(shape.chunks, kHeld) * shape.kChunk);
+    return {shape.tiles, shape.chunks, strips, padded.input_stride(), padded.output_stride(), {}};
   }
 
-  // The largest useful cap that fits `bytes`.
-  static int choose_cap(Shape<T> shape, int bytes) {
-    int cap = ceil_div(shape.tiles, kScanWarps) * shape.chunks;
-    while (cap > 0 && cached_before(shape, cap, kScanWarps) * kFragmentBytes > bytes) --cap;
-    return cap;
+  // Shares out the bytes from `start` to `end` so that the warp that streams most streams as little as it can.
+  static void fill(Residence& where, int start, int end) {
+    for (int streamed = 0;; ++streamed) {
+      where.cache[0] = start;
+      for (int index = 0; index < kScanWarps; ++index) {
+        const int chunks = ceil_div(where.strips - index, kScanWarps) * where.chunks;
+        where.cache[index + 1] = where.cache[index] + most(chunks - least(kHeld, where.chunks) - streamed, 0) * kBytes;
+      }
+      if (where.cache[kScanWarps] <= end) return;
+    }
   }
 
-  AELFAST_DEVICE Resident(const uint4* packed, Shape<T> shape, uint4* shared, int cap) : shape_(shape) {
-    const int each = shape.tiles / kScanWarps, extra = shape.tiles % kScanWarps;
-    first_tile_ = warp() * each + least(warp(), extra);
-    count_ = (each + (warp() < extra)) * shape.chunks;
-    cached_ = cached_of(count_, cap);
-    packed_ = packed + first_tile_ * shape.chunks * kFragmentQuads;
-    cache_ = shared + cached_before(shape, cap, warp()) * kFragmentQuads;
-#pragma unroll 4
-    for (int i = 0; i < cached_; ++i) store_fragment(cache_, i, load_fragment(packed_, kHeld + i));
+  // The caller calls `await_copies` before it multiplies.
+  AELFAST_DEVICE Resident(const uint4* packed, const Residence& where) : packed_(packed), where_(where) {
+    int strip = warp(), chunk = least(kHeld, where.chunks);
+#pragma unroll 1
+    for (int byte = where.cache[warp()]; byte < where.cache[warp() + 1]; byte += kBytes, ++chunk) {
+      if (chunk == where.chunks) strip += kScanWarps, chunk = 0;
 #pragma unroll
-    for (int i = 0; i < kHeld; ++i) held_[i] = i < count_ ? load_fragment(packed_, i) : Fragment{};
+      for (int quad = 0; quad < kTiles * 2; ++quad) {
+        start_copy(shared_at<uint4>(byte) + quad * kLanes + lane(),
+                   packed + index(strip, quad / 2, chunk) * kFragmentQuads + quad % 2 * kLanes + lane());
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kHeld * kTiles; ++i) {
+      const bool inside = warp() < where.strips && i / kTiles < where.chunks;
+      held_[i] = inside ? load_fragment(packed, index(warp(), i % kTiles, i / kTiles)) : Fragment{};
+    }
   }
 
   // output[v] = matrix * input[v], both in shared memory. The caller synchronises before and after.
   AELFAST_DEVICE void multiply(const T* input, float* output, int vectors) const {
-    const uint4* vector = lane_vector(input, shape_.input_stride(), vectors);
-    TileSums<T> sums;
-    int chunk = 0;
-    output += first_tile_ * kTileRows;
-    const auto consume = [&](const Fragment& weights) {
-      sums.add(weights, vector, chunk);
-      if (++chunk < shape_.chunks) return;
-      sums.flush(output, shape_.output_stride(), vectors);
-      output += kTileRows, chunk = 0;
+    if (warp() >= where_.strips) return;
+    const uint4* vector = lane_vector(input, where_.input_stride, vectors);
+    TileSums<T, kTiles == 1 ? 2 : 1> sums[kTiles];
+    const auto add = [&](int chunk, auto fragment) {
+      // Shared memory's bandwidth bounds a step, and lanes without a vector would take some.
+      const uint4 words = lane() / 4 < vectors ? vector[chunk * 4] : uint4{};
+#pragma unroll
+      for (int tile = 0; tile < kTiles; ++tile) sums[tile].add(fragment(tile), words);
     };
 #pragma unroll
-    for (int i = 0; i < kHeld; ++i) {
-      if (i < count_) consume(held_[i]);
-    }
+    for (int chunk = 0; chunk < kHeld; ++chunk) add(chunk, [&](int tile) { return held_[chunk * kTiles + tile]; });
+
+    int byte = where_.cache[warp()], chunk = kHeld;
 #pragma unroll 1
-    for (int i = 0; i < cached_; ++i) consume(load_fragment(cache_, i));
-    // Sixteen warps with two fragments each in flight are enough to fill the path from L2.
-#pragma unroll 1
-    for (int i = kHeld + cached_; i < count_; i += 2) {
-      const Fragment now = load_fragment(packed_, i), next = load_fragment(packed_, least(i + 1, count_ - 1));
-      consume(now);
-      if (i + 1 < count_) consume(next);
+    for (int strip = warp(); strip < where_.strips; strip += kScanWarps, chunk = 0) {
+      const int cached = least(where_.chunks, chunk + unsigned(where_.cache[warp() + 1] - byte) / kBytes);
+#pragma unroll kTogether
+      for (; chunk < cached; ++chunk, byte += kBytes) {
+        add(chunk, [&](int tile) { return load_fragment(shared_at<uint4>(byte), tile); });
+      }
+#pragma unroll kTogether
+      for (; chunk < where_.chunks; ++chunk) {
+        add(chunk, [&](int tile) { return load_fragment(packed_, index(strip, tile, chunk)); });
+      }
+#pragma unroll
+      for (int tile = 0; tile < kTiles; ++tile) {
+        sums[tile].flush(output + (strip * kTiles + tile) * kTileRows, where_.output_stride, vectors);
+      }
     }
   }
 
  private:
-  static AELFAST_INLINE int cached_of(int count, int cap) { return least(most(count - kHeld, 0), cap); }
+  static constexpr int kBytes = kTiles * kFragmentBytes;  // Of a strip's chunk.
+  static constexpr int kTogether = kTiles == 1 ? 2 : 1;   // The chunks whose loads are in flight together.
 
-  Fragment held_[kHeld];
-  Shape<T> shape_;
+  // A strip that passes the matrix's end repeats its last tile.
+  AELFAST_DEVICE int index(int strip, int tile, int chunk) const {
+    return least(strip * kTiles + tile, where_.tiles - 1) * where_.chunks + chunk;
+  }
+
+  Fragment held_[kHeld * kTiles];
   const uint4* packed_;
-  uint4* cache_;
-  int first_tile_, count_, cached_;
+  const Residence& where_;
 };
 
 }  // namespace aelfast

@@ -1,28 +1,25 @@
 // What a teacher-forced scan's two directions share. One block runs a group of sequences through all their
-// steps, so blocks never wait for each other.
+// steps, so blocks never wait for each other. A step is short, so nothing in it may wait for global memory.
 #pragma once
+
+#include <utility>
 
 #include "resident.cuh"
 
 namespace aelfast {
 
-// The sequences of a block that run at one step, and the packed row of the first.
-struct Step {
-  int active;
-  int64_t row;
-};
-
 struct Sequences {
-  const int64_t* offsets;  // (steps + 1,): each step's first packed row
+  const int64_t* offsets;  // (steps + 1,): each step's first packed row. Null if every sequence runs every step.
   int batch, steps, group;
   bool reverse;
 
   AELFAST_DEVICE int first() const { return blockIdx.x * group; }
   AELFAST_DEVICE int count() const { return least(group, batch - first()); }
+  AELFAST_DEVICE int offset(int time) const { return offsets ? static_cast<int>(offsets[time]) : time * batch; }
 
   // The steps of a sequence. A block's first is its longest.
   AELFAST_DEVICE int length(int sequence) const {
-    int low = 0, high = steps;
+    int low = offsets ? 0 : steps, high = steps;
     while (low < high) {
       const int middle = (low + high) / 2;
       if (offsets[middle + 1] - offsets[middle] > sequence) low = middle + 1;
@@ -30,11 +27,48 @@ struct Sequences {
     }
     return low;
   }
+};
 
-  // The step that the forward pass runs `index`-th, of `length`.
-  AELFAST_DEVICE Step at(int index, int length) const {
-    const int time = reverse ? length - 1 - index : index;
-    return {least(static_cast<int>(offsets[time + 1] - offsets[time]) - first(), group), offsets[time] + first()};
+// The sequences of a block that run at one step, and the packed row of the first.
+struct Step {
+  int active;
+  int64_t row;
+};
+
+// A block's steps, from its first or from its last. It reads each one's offsets a step early.
+class Walk {
+ public:
+  AELFAST_DEVICE Walk(const Sequences& sequences, bool backwards) : sequences_(sequences), backwards_(backwards) {
+    time_ = backwards ? sequences.length(sequences.first()) - 1 : 0;
+    read();
+  }
+
+  // After the last, none is active.
+  AELFAST_DEVICE Step next() {
+    const Step step{least(end_ - begin_ - sequences_.first(), sequences_.group), begin_ + sequences_.first()};
+    time_ += backwards_ ? -1 : 1;
+    read();
+    return step;
+  }
+
+ private:
+  AELFAST_DEVICE void read() {
+    begin_ = end_ = 0;
+    if (time_ >= 0 && time_ < sequences_.steps) begin_ = sequences_.offset(time_), end_ = sequences_.offset(time_ + 1);
+  }
+
+  const Sequences& sequences_;
+  bool backwards_;
+  int time_, begin_, end_;
+};
+
+// A thread's share of the cells: one unit, of the block's sequences `first`, `first + stride` and so on.
+struct Units {
+  int unit, first, stride;
+
+  AELFAST_DEVICE explicit Units(int hidden)
+      : unit(threadIdx.x % hidden), first(threadIdx.x / hidden), stride(kScanThreads / hidden) {
+    if (first == stride) first = kVectors;  // The threads that are left over.
   }
 };
 
@@ -57,43 +91,107 @@ struct Memory {
   }
 };
 
-// Byte offsets in a block's shared memory. The vectors to multiply come first.
-struct Layout {
-  int products, floats, cache, bytes, cap;
+// Byte offsets in a block's shared memory. The vectors to multiply come first, and the weights last.
+struct Layout : Residence {
+  int products, floats, score, sources;
+  int energies, copies;  // Both are 0 if the memory is too long for them.
 };
 
-// Spreads the sequences over the processors and uploads the steps' offsets. A block needs `floats` floats
-// for each sequence and `common` more, besides the product's; the rest of its shared memory holds weights.
+// One sequence's memory, in shared or in global memory.
 template <class T>
-std::pair<Sequences, Layout> arrange(const Queue& queue, const Arguments& a, Shape<T> shape, int floats, int common) {
-  Sequences sequences{a.address("offsets"), a.size("batch"), a.size("steps"), 0, a["reverse"] != 0};
+struct Source {
+  const T *keys, *values;
+  int used;
+};
+
+// What a block keeps of the attention in shared memory.
+template <class T>
+struct Attended {
+  const Layout& layout;
+  float* score;
+  Source<T>* sources;
+
+  AELFAST_DEVICE explicit Attended(const Layout& layout)
+      : layout(layout), score(shared_at<float>(layout.score)), sources(shared_at<Source<T>>(layout.sources)) {}
+
+  // Room for a step's rows of energies: here, or else `global`.
+  AELFAST_DEVICE float* energies(float* global) const {
+    return layout.energies ? shared_at<float>(layout.energies) : global;
+  }
+
+  AELFAST_DEVICE void stage(const Memory<T>& memory, const Sequences& sequences, int hidden) const {
+    const int A = memory.width, S = memory.positions, G = 3 * hidden;
+    const auto original = [&](int member) -> Source<T> {
+      const int64_t start = memory.start(sequences.first() + member);
+      return {memory.keys + start * A, memory.values + start * G, memory.used(sequences.first() + member)};
+    };
+    for (int a = threadIdx.x; a < A; a += kScanThreads) score[a] = float(memory.score[a]);
+    if (!layout.copies) {
+      if (threadIdx.x < sequences.count()) sources[threadIdx.x] = original(threadIdx.x);
+      return;
+    }
+    for (int member = 0; member < sequences.count(); ++member) {
+      const Source<T> source = original(member);
+      T *keys = shared_at<T>(layout.copies) + member * S * (A + G), *values = keys + S * A;
+      copy(keys, source.keys, source.used * A);
+      copy(values, source.values, source.used * G);
+      if (threadIdx.x == 0) sources[member] = {keys, values, source.used};
+    }
+  }
+
+ private:
+  static AELFAST_DEVICE void copy(T* __restrict__ target, const T* __restrict__ source, int count) {
+#pragma unroll 12
+    for (int i = threadIdx.x; i < count; i += kScanThreads) target[i] = source[i];
+  }
+};
+
+// Uploads the steps' offsets, unless they are multiples of the batch.
+inline Sequences read_sequences(const Queue& queue, const Arguments& a) {
+  Sequences sequences{nullptr, a.size("batch"), a.size("steps"), 0, a["reverse"] != 0};
   const int64_t* sizes = a.address("sizes");  // On the host.
   std::vector<int64_t> offsets(sequences.steps + 1, 0);
   for (int time = 0; time < sequences.steps; ++time) offsets[time + 1] = offsets[time] + sizes[time];
-  queue.upload(a.address("offsets"), offsets.data(), offsets.size() * sizeof(int64_t));
+  if (offsets.back() > INT32_MAX) throw std::invalid_argument("the sequences have too many steps in all");
+  if (sizes[sequences.steps - 1] < sequences.batch) {
+    queue.upload(a.address("offsets"), offsets.data(), offsets.size() * sizeof(int64_t));
+    sequences.offsets = a.address("offsets");
+  }
+  return sequences;
+}
 
+// Spreads the sequences over the processors. A block needs `floats` floats for each sequence and `common` more,
+// besides the product's and the attention's; the rest of its shared memory holds weights.
+template <class Matrix, class T>
+std::pair<Sequences, Layout> arrange(const Queue& queue, const Arguments& a, Shape<T> shape, int floats, int common) {
+  Sequences sequences = read_sequences(queue, a);
+  const int64_t H = a.size("hidden"), A = a.size("attention_width"), S = a.size("positions");
+  if (H > kScanThreads) throw std::invalid_argument("the recurrence has more units than a block has threads");
   for (int group = least(ceil_div(sequences.batch, queue.processors), kVectors); group > 0; --group) {
-    Layout layout{};
-    layout.products = group * shape.input_stride() * sizeof(T);
-    layout.floats = layout.products + group * shape.output_stride() * sizeof(float);
-    layout.cache = layout.floats + ceil_div(group * floats + common, 4) * sizeof(uint4);
-    if (layout.cache > queue.shared_bytes) continue;
-    layout.cap = Resident<T>::choose_cap(shape, queue.shared_bytes - layout.cache);
-    layout.bytes = layout.cache + Resident<T>::cached_before(shape, layout.cap, kScanWarps) * kFragmentBytes;
+    Layout layout{Matrix::describe(shape)};
+    int end = 0;
+    const auto take = [&](int bytes) { return std::exchange(end, end + ceil_div(bytes, 16) * 16); };
+    const auto take_if_it_fits = [&](int64_t bytes) { return end + bytes <= queue.shared_bytes ? take(bytes) : 0; };
+    take(group * layout.input_stride * sizeof(T));
+    layout.products = take(group * layout.output_stride * sizeof(float));
+    layout.floats = take((group * floats + common) * sizeof(float));
+    layout.score = take(A * sizeof(float));
+    layout.sources = take(group * sizeof(Source<T>));
+    if (end > queue.shared_bytes) continue;
+    layout.energies = take_if_it_fits(group * S * sizeof(float));
+    // Copies pay only if they are read again. The memory goes before the weights, which stream better.
+    const bool again = sequences.steps > 1;
+    if (again) layout.copies = take_if_it_fits(group * S * (A + 3 * H) * sizeof(T));
+    Matrix::fill(layout, end, again ? queue.shared_bytes : end);
     sequences.group = group;
     return {sequences, layout};
   }
   throw std::invalid_argument("the recurrence is too wide for this GPU's shared memory");
 }
 
-template <class V>
-AELFAST_DEVICE V* shared_at(int offset) {
-  return reinterpret_cast<V*>(shared_memory() + offset);
-}
-
-// Zeros everything before the weights, the vectors' padding above all.
+// Zeros the vectors with their padding, the products and the floats.
 AELFAST_DEVICE void clear_shared(const Layout& layout) {
-  for (int i = threadIdx.x; i < layout.cache / 16; i += kScanThreads) shared_at<uint4>(0)[i] = uint4{};
+  for (int i = threadIdx.x; i < layout.score / 16; i += kScanThreads) shared_at<uint4>(0)[i] = uint4{};
   __syncthreads();
 }
 

@@ -17,53 +17,70 @@ struct Backward {
   float *grad_score, *grad_energies;  // The latter is (N, S) scratch.
 };
 
+template <class T, bool kAttends>
+using Matrix = Resident<T, 1, (sizeof(T) == 4 ? 6 : 9) - kAttends>;
+
 // The queries' gradient, into `vectors` after the gates', from that of the projected inputs.
 template <class T>
 AELFAST_DEVICE void attend_backward(const Backward<T>& p, Step step, const float* grad_projected, float* grad_score,
-                                    T* vectors, int stride) {
-  const Memory<T>& memory = p.memory;
-  const int H = p.hidden, A = memory.width, S = memory.positions, first = p.sequences.first();
+                                    T* vectors) {
+  const int H = p.hidden, A = p.memory.width, S = p.memory.positions;
+  const Attended<T> attended(p.layout);
+  float* energies = attended.energies(p.grad_energies + step.row * S);
+  // What the later stages first need from global memory arrives during the first.
+  const float* weights = p.weights + (step.row + warp()) * S;
+  const float first_weight = warp() < step.active && lane() < S ? weights[lane()] : 0.0f;
+  const auto load_query = [&](int item) {
+    return item < step.active * A ? p.gates[(step.row + item / A) * (4 * H + A) + 4 * H + item % A] : T{};
+  };
+  T next_query = load_query(threadIdx.x);
+
   for (int item = warp(); item < step.active * S; item += kScanWarps) {
     const int member = item / S, position = item % S;
-    if (position >= memory.used(first + member)) continue;
-    const T* value = memory.values + (memory.start(first + member) + position) * 3 * H;
-    float pull = lane() == 0 ? p.grad_weights[step.row * S + item] : 0.0f;
-#pragma unroll 12
+    const Source<T> source = attended.sources[member];
+    if (position >= source.used) continue;
+    const T* value = source.values + int64_t{position} * 3 * H;
+    const float upstream = p.grad_weights[step.row * S + item];
+    float pull = 0.0f;
+#pragma unroll 8
     for (int j = lane(); j < 3 * H; j += kLanes) pull += grad_projected[member * 3 * H + j] * float(value[j]);
     pull = warp_sum(pull);
-    if (lane() == 0) p.grad_energies[step.row * S + item] = pull;
+    if (lane() == 0) energies[item] = pull + upstream;
   }
   __syncthreads();
   if (warp() < step.active) {
-    const float* weights = p.weights + (step.row + warp()) * S;
-    float* row = p.grad_energies + (step.row + warp()) * S;
-    const int used = memory.used(first + warp());
+    float *row = energies + warp() * S, *kept = p.grad_energies + (step.row + warp()) * S;
+    const int used = attended.sources[warp()].used;
+    const auto weight = [&](int s) { return s < kLanes ? first_weight : weights[s]; };
     float centre = 0.0f;
-    for (int s = lane(); s < used; s += kLanes) centre += weights[s] * row[s];
+#pragma unroll 1
+    for (int s = lane(); s < used; s += kLanes) centre += weight(s) * row[s];
     centre = warp_sum(centre);
-    for (int s = lane(); s < used; s += kLanes) row[s] = weights[s] * (row[s] - centre);
+#pragma unroll 1
+    for (int s = lane(); s < used; s += kLanes) kept[s] = row[s] = weight(s) * (row[s] - centre);
   }
   __syncthreads();
   for (int item = threadIdx.x; item < p.sequences.count() * A; item += kScanThreads) {
     const int member = item / A, a = item % A;
+    const float query = float(next_query);
+    next_query = load_query(item + kScanThreads);
     float grad_query = 0.0f;
     if (member < step.active) {
-      const int64_t row = step.row + member;
-      const int used = memory.used(first + member);
-      const float query = float(p.gates[row * (4 * H + A) + 4 * H + a]);
-      const T* key = memory.keys + memory.start(first + member) * A + a;
+      const Source<T> source = attended.sources[member];
+      const T* key = source.keys + a;
+      const float* grads = energies + member * S;
       float score_sum = 0.0f;
 #pragma unroll 8
-      for (int s = 0; s < used; ++s, key += A) {
-        const float grad = p.grad_energies[row * S + s], activation = Math<T>::tanh(float(*key) + query);
-        score_sum += grad * activation;
-        grad_query += grad * (1.0f - activation * activation);
+      for (int s = 0; s < source.used; ++s, key += A) {
+        const float activation = Math<T>::tanh(float(*key) + query);
+        score_sum += grads[s] * activation;
+        grad_query += grads[s] * (1.0f - activation * activation);
       }
-      grad_query *= float(memory.score[a]);
+      grad_query *= attended.score[a];
       grad_score[item] += score_sum;
-      p.grad_recurrent[row * (3 * H + A) + 3 * H + a] = T(grad_query);
+      p.grad_recurrent[(step.row + member) * (3 * H + A) + 3 * H + a] = T(grad_query);
     }
-    vectors[member * stride + 3 * H + a] = T(grad_query);
+    vectors[member * p.layout.input_stride + 3 * H + a] = T(grad_query);
   }
   __syncthreads();
 }
@@ -76,56 +93,61 @@ struct Saved {
 
 template <class T, bool kAttends>
 __global__ void __launch_bounds__(kScanThreads, 1) scan_backward_kernel(const __grid_constant__ Backward<T> p) {
+  const Layout& layout = p.layout;
   const int H = p.hidden, A = kAttends ? p.memory.width : 0;
-  const int first = p.sequences.first(), count = p.sequences.count(), length = p.sequences.length(first);
-  const Shape<T> shape(H, 3 * H + A);
+  const int first = p.sequences.first(), count = p.sequences.count();
+  const Units own(H);
   T* vectors = shared_at<T>(0);
-  float* products = shared_at<float>(p.layout.products);
+  float* products = shared_at<float>(layout.products);
   // A state's gradient is its entry here, by the direct path, plus its entry in `products`.
-  float* carried = shared_at<float>(p.layout.floats);
+  float* carried = shared_at<float>(layout.floats);
   float* grad_score = carried + count * H;
   float* grad_projected = grad_score + count * A;
 
-  clear_shared(p.layout);
+  const Matrix<T, kAttends> matrix(p.packed, layout);
+  clear_shared(layout);
   for (int item = threadIdx.x; item < count * H; item += kScanThreads) {
     carried[item] = float(p.grad_last[int64_t{first} * H + item]);
   }
-  const Resident<T> matrix(p.packed, shape, shared_at<uint4>(p.layout.cache), p.layout.cap);
-  const auto load_saved = [&](Step step, int item) -> Saved<T> {
-    if (item >= step.active * H) return {};
-    const T* gates = p.gates + (step.row + item / H) * (4 * H + A) + item % H;
-    return {load_gates(gates, H), p.previous[step.row * H + item], p.grad_outputs[step.row * H + item]};
+  if constexpr (kAttends) Attended<T>(layout).stage(p.memory, p.sequences, H);
+  const auto load_saved = [&](Step step, int member) -> Saved<T> {
+    if (member >= step.active) return {};
+    const int64_t row = step.row + member;
+    return {load_gates(p.gates + row * (4 * H + A) + own.unit, H), p.previous[row * H + own.unit],
+            p.grad_outputs[row * H + own.unit]};
   };
+  Walk walk(p.sequences, !p.sequences.reverse);
+  Step step = walk.next();
+  Saved<T> saved = load_saved(step, own.first);
+  await_copies();
+  __syncthreads();
 
-  Step step = p.sequences.at(length - 1, length);
-  Saved<T> saved = load_saved(step, threadIdx.x);
-  for (int index = length - 1; index >= 0; --index) {
-    for (int item = threadIdx.x; item < count * H; item += kScanThreads) {
-      const int member = item / H, unit = item % H;
-      const float grad = carried[item] + products[member * shape.output_stride() + unit];
+  while (step.active > 0) {
+#pragma unroll 1
+    for (int member = own.first; member < count; member += own.stride) {
+      const int item = member * H + own.unit;
+      const float grad = carried[item] + products[member * layout.output_stride + own.unit];
       CellGradients<float> grads{{}, {}, grad};  // A sequence that is not running passes its gradient on.
       if (member < step.active) {
         const int64_t row = step.row + member;
         grads = gru_backward(widen(saved.gates), float(saved.previous), grad + float(saved.grad));
-        saved = load_saved(step, item + kScanThreads);
-        store(p.grad_projected + row * 3 * H + unit, H, grads.projected);
-        store(p.grad_recurrent + row * (3 * H + A) + unit, H, grads.recurrent);
-        if constexpr (kAttends) store(grad_projected + member * 3 * H + unit, H, grads.projected);
+        saved = load_saved(step, member + own.stride);
+        store(p.grad_projected + row * 3 * H + own.unit, H, grads.projected);
+        store(p.grad_recurrent + row * (3 * H + A) + own.unit, H, grads.recurrent);
+        if constexpr (kAttends) store(grad_projected + member * 3 * H + own.unit, H, grads.projected);
       }
-      store(vectors + member * shape.input_stride() + unit, H, grads.recurrent);
+      store(vectors + member * layout.input_stride + own.unit, H, grads.recurrent);
       carried[item] = grads.previous;
     }
     __syncthreads();
-    if constexpr (kAttends) attend_backward(p, step, grad_projected, grad_score, vectors, shape.input_stride());
-    if (index > 0) {
-      step = p.sequences.at(index - 1, length);
-      saved = load_saved(step, threadIdx.x);  // It arrives during the product.
-    }
+    if constexpr (kAttends) attend_backward(p, step, grad_projected, grad_score, vectors);
+    step = walk.next();
+    saved = load_saved(step, own.first);  // It arrives during the product.
     matrix.multiply(vectors, products, count);
     __syncthreads();
   }
   for (int item = threadIdx.x; item < count * H; item += kScanThreads) {
-    p.grad_state[int64_t{first} * H + item] = T(carried[item] + products[item / H * shape.output_stride() + item % H]);
+    p.grad_state[int64_t{first} * H + item] = T(carried[item] + products[item / H * layout.output_stride + item % H]);
   }
   for (int item = threadIdx.x; item < count * A; item += kScanThreads)
     p.grad_score[int64_t{first} * A + item] = grad_score[item];
@@ -144,7 +166,7 @@ __global__ void keys_backward_kernel(const __grid_constant__ Backward<T> p) {
     float sum = 0.0f;
 #pragma unroll 4
     for (int time = 0; time < length; ++time) {
-      const int64_t row = p.sequences.offsets[time] + sequence;
+      const int64_t row = p.sequences.offset(time) + sequence;
       const float activation = Math<T>::tanh(key + float(p.gates[row * (4 * H + A) + 4 * H + a]));
       sum += p.grad_energies[row * S + position] * (1.0f - activation * activation);
     }
@@ -152,12 +174,12 @@ __global__ void keys_backward_kernel(const __grid_constant__ Backward<T> p) {
   }
 }
 
-template <class T>
+template <class T, bool kAttends>
 void run(const Arguments& a) {
   const Queue queue(a);
   const Memory<T> memory(a);
   const int H = a.size("hidden"), A = memory.width, columns = 3 * H + A;
-  const auto [sequences, layout] = arrange(queue, a, Shape<T>(H, columns), A ? H + columns : H, 0);
+  const auto [sequences, layout] = arrange<Matrix<T, kAttends>>(queue, a, Shape<T>(H, columns), A ? H + columns : H, 0);
   const uint4* packed = pack<T>(queue, {a.address("weight"), 1, H, 1, H, columns, a.address("packed")});
   const Backward<T> parameters{sequences,
                                layout,
@@ -176,9 +198,9 @@ void run(const Arguments& a) {
                                a.address("grad_keys"),
                                a.address("grad_score"),
                                a.address("grad_energies")};
-  queue.launch("the GRU's backward pass", A ? scan_backward_kernel<T, true> : scan_backward_kernel<T, false>,
-               dim3(ceil_div(sequences.batch, sequences.group)), kScanThreads, layout.bytes, parameters);
-  if (A == 0) return;
+  queue.launch("the GRU's backward pass", scan_backward_kernel<T, kAttends>,
+               dim3(ceil_div(sequences.batch, sequences.group)), kScanThreads, layout.cache[kScanWarps], parameters);
+  if (!kAttends) return;
   queue.launch("the keys' gradient", keys_backward_kernel<T>, dim3(sequences.batch * memory.positions),
                least(ceil_div(A, kLanes), 8) * kLanes, 0, parameters);
 }
@@ -186,7 +208,10 @@ void run(const Arguments& a) {
 }  // namespace
 
 void scan_backward(const Arguments& arguments) {
-  with_element(arguments, [&](auto element) { run<decltype(element)>(arguments); });
+  with_element(arguments, [&](auto element) {
+    using T = decltype(element);
+    arguments["attention_width"] ? run<T, true>(arguments) : run<T, false>(arguments);
+  });
 }
 
 }  // namespace aelfast

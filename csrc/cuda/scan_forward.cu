@@ -16,50 +16,58 @@ struct Forward {
   float* weights;
 };
 
-// Turns the queries, which follow the gates in `products`, into this step's rows of `weights`.
+// At the usual widths, a strip for each warp.
+template <class T, bool kAttends>
+using Matrix = Resident<T, 3 + kAttends, sizeof(T) == 4 ? 1 : 2>;
+
+// Turns the queries, which follow the gates in `products`, into this step's rows of weights, and returns those.
 template <class T>
-AELFAST_DEVICE void attend(const Forward<T>& p, Step step, const float* products, int stride, const float* bias) {
-  const Memory<T>& memory = p.memory;
-  const int H = p.hidden, A = memory.width, S = memory.positions;
-  for (int item = threadIdx.x; item < step.active * A; item += kScanThreads) {
-    const int member = item / A, column = 3 * H + item % A;
-    p.gates[(step.row + member) * (4 * H + A) + H + column] = T(products[member * stride + column] + bias[column]);
-  }
+AELFAST_DEVICE const float* attend(const Forward<T>& p, Step step, const float* products, const float* bias) {
+  const int H = p.hidden, A = p.memory.width, S = p.memory.positions, stride = p.layout.output_stride;
+  const Attended<T> attended(p.layout);
+  float* energies = attended.energies(p.weights + step.row * S);
   for (int item = warp(); item < step.active * S; item += kScanWarps) {
-    const int member = item / S, position = item % S, sequence = p.sequences.first() + member;
-    if (position >= memory.used(sequence)) continue;
-    const T* key = memory.keys + (memory.start(sequence) + position) * A;
+    const int member = item / S, position = item % S;
+    const Source<T> source = attended.sources[member];
+    if (position >= source.used) continue;
+    const T* key = source.keys + int64_t{position} * A;
     const float* query = products + member * stride + 3 * H;
     float energy = 0.0f;
 #pragma unroll 8
     for (int a = lane(); a < A; a += kLanes) {
-      energy += float(memory.score[a]) * Math<T>::tanh(float(key[a]) + (query[a] + bias[3 * H + a]));
+      energy += attended.score[a] * Math<T>::tanh(float(key[a]) + (query[a] + bias[3 * H + a]));
     }
     energy = warp_sum(energy);
-    if (lane() == 0) p.weights[step.row * S + item] = energy;
+    if (lane() == 0) energies[item] = energy;
   }
   __syncthreads();
   if (warp() < step.active) {
-    float* row = p.weights + (step.row + warp()) * S;
-    const int used = memory.used(p.sequences.first() + warp());
+    float *row = energies + warp() * S, *kept = p.weights + (step.row + warp()) * S;
+    const int used = attended.sources[warp()].used;
     float peak = -INFINITY, mass = 0.0f;
+#pragma unroll 1
     for (int s = lane(); s < used; s += kLanes) peak = fmaxf(peak, row[s]);
     peak = warp_max(peak);
-    for (int s = lane(); s < used; s += kLanes) mass += expf(row[s] - peak);
+#pragma unroll 1
+    for (int s = lane(); s < used; s += kLanes) mass += row[s] = expf(row[s] - peak);
     mass = warp_sum(mass);
-    for (int s = lane(); s < S; s += kLanes) row[s] = s < used ? expf(row[s] - peak) / mass : 0.0f;
+#pragma unroll 1
+    for (int s = lane(); s < S; s += kLanes) kept[s] = row[s] = s < used ? row[s] / mass : 0.0f;
+  } else if (const int member = warp() - kVectors; member >= 0 && member < step.active) {
+    T* query = p.gates + (step.row + member) * (4 * H + A) + 4 * H;
+#pragma unroll 4
+    for (int a = lane(); a < A; a += kLanes) query[a] = T(products[member * stride + 3 * H + a] + bias[3 * H + a]);
   }
   __syncthreads();
+  return energies;
 }
 
 // Adds the weighted values to one unit's `projected`.
 template <class T>
-AELFAST_DEVICE void add_context(const Forward<T>& p, int sequence, int64_t row, int unit, Triple<float>& projected) {
-  const int H = p.hidden, used = p.memory.used(sequence);
-  const T* values = p.memory.values + p.memory.start(sequence) * 3 * H + unit;
-  const float* weights = p.weights + row * p.memory.positions;
-#pragma unroll 8
-  for (int s = 0; s < used; ++s, values += 3 * H) {
+AELFAST_DEVICE void add_context(Source<T> source, const float* weights, int unit, int H, Triple<float>& projected) {
+  const T* values = source.values + unit;
+#pragma unroll 6
+  for (int s = 0; s < source.used; ++s, values += 3 * H) {
     const Triple<float> value = widen(load_triple(values, H));
     projected.reset += weights[s] * value.reset;
     projected.update += weights[s] * value.update;
@@ -69,52 +77,56 @@ AELFAST_DEVICE void add_context(const Forward<T>& p, int sequence, int64_t row, 
 
 template <class T, bool kAttends>
 __global__ void __launch_bounds__(kScanThreads, 1) scan_forward_kernel(const __grid_constant__ Forward<T> p) {
+  const Layout& layout = p.layout;
   const int H = p.hidden, A = kAttends ? p.memory.width : 0;
-  const int first = p.sequences.first(), count = p.sequences.count(), length = p.sequences.length(first);
-  const Shape<T> shape(3 * H + A, H);
+  const int first = p.sequences.first(), count = p.sequences.count();
+  const Units own(H);
   T* vectors = shared_at<T>(0);
-  float* products = shared_at<float>(p.layout.products);
-  float* bias = shared_at<float>(p.layout.floats);
-  float* states = bias + 3 * H + A;  // Unrounded. Item i belongs to thread i % kScanThreads throughout.
+  float* products = shared_at<float>(layout.products);
+  float* bias = shared_at<float>(layout.floats);
+  float* states = bias + 3 * H + A;  // Unrounded.
 
-  clear_shared(p.layout);
+  const Matrix<T, kAttends> matrix(p.packed, layout);
+  clear_shared(layout);
   for (int i = threadIdx.x; i < 3 * H + A; i += kScanThreads) bias[i] = float(p.bias[i]);
   for (int item = threadIdx.x; item < count * H; item += kScanThreads) {
     const T value = p.state[int64_t{first} * H + item];
     states[item] = float(value);
-    vectors[item / H * shape.input_stride() + item % H] = value;
+    vectors[item / H * layout.input_stride + item % H] = value;
   }
-  const Resident<T> matrix(p.packed, shape, shared_at<uint4>(p.layout.cache), p.layout.cap);
+  if constexpr (kAttends) Attended<T>(layout).stage(p.memory, p.sequences, H);
+  Walk walk(p.sequences, p.sequences.reverse);
+  await_copies();
   __syncthreads();
 
-  for (int index = 0; index < length; ++index) {
-    const Step step = p.sequences.at(index, length);
-    const auto load_input = [&](int item) {
-      return load_triple(p.projected + (step.row + item / H) * 3 * H + item % H, H);
+  for (Step step = walk.next(); step.active > 0; step = walk.next()) {
+    const auto load_input = [&](int member) {
+      return member < step.active ? load_triple(p.projected + (step.row + member) * 3 * H + own.unit, H) : Triple<T>{};
     };
-    int item = threadIdx.x;
-    Triple<T> input{};
-    if (item < step.active * H) input = load_input(item);  // It arrives during the product.
+    Triple<T> input = load_input(own.first);  // It arrives during the product.
     matrix.multiply(vectors, products, step.active);
     __syncthreads();
-    if constexpr (kAttends) attend(p, step, products, shape.output_stride(), bias);
+    const float* weights = nullptr;
+    if constexpr (kAttends) weights = attend(p, step, products, bias);
 
-    while (item < step.active * H) {
-      const int member = item / H, unit = item % H;
+#pragma unroll 1
+    for (int member = own.first; member < step.active; member += own.stride) {
+      const int item = member * H + own.unit;
       const int64_t row = step.row + member;
       Triple<float> projected = widen(input);
-      if (item + kScanThreads < step.active * H) input = load_input(item + kScanThreads);
-      if constexpr (kAttends) add_context(p, first + member, row, unit, projected);
-      const Triple<float> product = load_triple(products + member * shape.output_stride() + unit, H);
-      const Triple<float> shift = load_triple(bias + unit, H);
+      input = load_input(member + own.stride);
+      if constexpr (kAttends) {
+        add_context(Attended<T>(layout).sources[member], weights + member * p.memory.positions, own.unit, H, projected);
+      }
+      const Triple<float> product = load_triple(products + member * layout.output_stride + own.unit, H);
+      const Triple<float> shift = load_triple(bias + own.unit, H);
       const Gates<float> gates = gru_gates<Math<T>>(
           projected, {product.reset + shift.reset, product.update + shift.update, product.candidate + shift.candidate});
       const float before = states[item], after = gru_state(gates, before);
       states[item] = after;
-      vectors[member * shape.input_stride() + unit] = p.outputs[row * H + unit] = T(after);
-      p.previous[row * H + unit] = T(before);
-      store(p.gates + row * (4 * H + A) + unit, H, gates);
-      item += kScanThreads;
+      vectors[member * layout.input_stride + own.unit] = p.outputs[row * H + own.unit] = T(after);
+      p.previous[row * H + own.unit] = T(before);
+      store(p.gates + row * (4 * H + A) + own.unit, H, gates);
     }
     __syncthreads();
   }
@@ -122,12 +134,12 @@ __global__ void __launch_bounds__(kScanThreads, 1) scan_forward_kernel(const __g
     p.last[int64_t{first} * H + item] = T(states[item]);
 }
 
-template <class T>
+template <class T, bool kAttends>
 void run(const Arguments& a) {
   const Queue queue(a);
   const Memory<T> memory(a);
   const int H = a.size("hidden"), rows = 3 * H + memory.width;
-  const auto [sequences, layout] = arrange(queue, a, Shape<T>(rows, H), H, rows);
+  const auto [sequences, layout] = arrange<Matrix<T, kAttends>>(queue, a, Shape<T>(rows, H), H, rows);
   const uint4* packed = pack<T>(queue, {a.address("weight"), H, 1, 1, rows, H, a.address("packed")});
   const Forward<T> parameters{sequences,
                               layout,
@@ -142,14 +154,17 @@ void run(const Arguments& a) {
                               a.address("previous"),
                               a.address("gates"),
                               a.address("weights")};
-  queue.launch("the GRU's forward pass", memory.width ? scan_forward_kernel<T, true> : scan_forward_kernel<T, false>,
-               dim3(ceil_div(sequences.batch, sequences.group)), kScanThreads, layout.bytes, parameters);
+  queue.launch("the GRU's forward pass", scan_forward_kernel<T, kAttends>,
+               dim3(ceil_div(sequences.batch, sequences.group)), kScanThreads, layout.cache[kScanWarps], parameters);
 }
 
 }  // namespace
 
 void scan_forward(const Arguments& arguments) {
-  with_element(arguments, [&](auto element) { run<decltype(element)>(arguments); });
+  with_element(arguments, [&](auto element) {
+    using T = decltype(element);
+    arguments["attention_width"] ? run<T, true>(arguments) : run<T, false>(arguments);
+  });
 }
 
 int64_t packed_bytes(int sections, int rows, int columns, int element_bytes) {

@@ -58,6 +58,12 @@ def test_attention_at_the_papers_widths(device):
     check_scan([2, 2, 1, 1, 1, 1, 1], 256, torch.bfloat16, device, attention_width=256, positions=3)
 
 
+def test_attention_to_a_memory_too_long_for_shared_memory(device, pretend):
+    """Not even the energies fit. Only the emulated scan believes in the smaller card."""
+    pretend(shared_bytes=1024)
+    check_scan([2, 1], 3, torch.float32, device, attention_width=9, positions=260 if EMULATED else 60_000)
+
+
 def test_scan_takes_any_strides_and_keeps_a_nan_in_its_sequence(device):
     batch = 2 * tilings.card(device.index).processors
     inputs, ours, _ = scan_problem([2] * batch, 8, torch.bfloat16, device, 8, 3)

@@ -79,6 +79,9 @@ V __shfl_xor_sync(unsigned, V value, int distance) {
 namespace aelfast {
 using host::shared_memory;
 inline unsigned opaque(unsigned value) { return value; }
+inline void start_copy(uint4* target, const uint4* source) { *target = *source; }
+inline void await_copies() {}
+inline float falling_logistic(float x) { return 1.0f / (1.0f + exp2f(x)); }
 template <class T>
 void mma(float (&sums)[4], uint4 a, unsigned b0, unsigned b1) {
   host::mma(sizeof(T) == 4              ? host::kTf32
