@@ -48,7 +48,8 @@ def test_eager(kind, module, dtype):
         fused = module and (kind != "decoder" or dtype != FP32)
         assert (RECURRENCES[kind] in gpu.launches) == fused
     else:
-        assert any(name.endswith("_rows" if dtype == FP32 else "_sweep") for name in gpu.launches)
+        on_chip = dtype != FP32 and kind != "top_k sample"  # Its bans need whole rows.
+        assert any(name.endswith("_sweep" if on_chip else "_rows") for name in gpu.launches)
 
 
 @with_and_without_module
