@@ -51,7 +51,7 @@ def _loss_of_words(
 def _sample_by_gumbel(hidden: Tensor, weight: Tensor, bias: Tensor) -> tuple[None, Tensor]:
     """A GPU draws noise faster than it sums along a row. The trainer needs no log-probabilities."""
     scores = F.linear(hidden, weight, bias)
-    return None, (scores - (-torch.rand_like(scores, dtype=torch.float32).log()).log()).argmax(1)
+    return None, torch.empty_like(scores, dtype=torch.float32).exponential_().log_().sub_(scores).argmin(1)
 
 
 def adopt(model: Generator, ops: Ops) -> None:

@@ -3,13 +3,14 @@
 The rival is our own trainer with stock PyTorch in the place of each of our ops. So it packs its sequences,
 skips finished rows, and has the same discriminator and sparse embedding gradient, and torch's fused Adam.
 Both sides take the full softmax; benchmarks/training times the sampled one. On a GPU the rival is also
-replayed in our trainer's CUDA graphs, eager and compiled; only its searches stay on the host.
+replayed in our trainer's CUDA graphs, eager and compiled; the host drives only its completions.
 
 The work is that of the papers: pairs of any length, gan-ael-paper's rollouts as long as the real replies,
 and Adver-REGS with five steps of the discriminator on samples, and rewards from completions.
 """
 
 import copy
+import gc
 from collections.abc import Callable
 from functools import partial
 from itertools import count
@@ -19,16 +20,19 @@ import pytest
 import torch
 
 from aelfast import models
+from aelfast.decoding.rules import Hypothesis, to_tokens
 from aelfast.doctor.timing import Work, alone
+from aelfast.text.batches import Tokens
 from aelfast.text.corpus import prepare
 from aelfast.text.readers import ReadOptions
 from aelfast.text.vocabulary import END
 from aelfast.training.cluster import Cluster
 from aelfast.training.recipe import resolve
 from aelfast.training.stages import build_stages
+from aelfast.training.stages.adversarial import Adversarial
 from aelfast.training.steps import Stepper
 from aelfast.training.validation import Validation
-from benchmarks import inputs, stock, stock_models
+from benchmarks import inputs, stock, stock_decoding, stock_models
 from benchmarks.harness import Contest, Tally, peak_megabytes
 from benchmarks.inputs import Shape, forward_and_backward
 from benchmarks.stock_models import Ops
@@ -56,6 +60,34 @@ def best_ops(contest: Contest, shape: Shape, stage: str) -> dict[str, Callable[.
         name = min(rivals, key=lambda name: alone(heat(rivals[name]), contest.device))
         contest.benchmark.extra_info[f"stock_{op}"], best[op] = name, rivals[name]
     return best
+
+
+class OneAtATime:
+    """Trainers of which one at a time is on the GPU. A side's first call after another's makes it anew."""
+
+    def __init__(self, make: Callable[..., Work]) -> None:
+        self.make = make
+        self.resident: dict[object, Work] = {}
+
+    def side(self, *arguments: object) -> Work:
+        key = object()
+
+        def step() -> None:
+            if key not in self.resident:
+                self.resident.clear()
+                gc.collect()
+                torch.cuda.empty_cache()
+                self.resident[key] = self.make(*arguments)
+            self.resident[key]()
+
+        return step
+
+
+def graphed_search(stage: Adversarial, dtype: torch.dtype) -> Callable[[Tokens], Tokens]:
+    """The stage's beam search in stock PyTorch, with a CUDA graph for each step."""
+    plain = stock_decoding.Stock(stage.generator, stage.plain_search, dtype, torch.float32)
+    search = stock_decoding.Graphed(plain, stage.settings.batch_size)
+    return lambda queries: to_tokens([Hypothesis(ids, 0.0) for ids in search(queries)])
 
 
 def variants(ops: Ops, recipe: str, stage: str) -> dict[str, Ops]:
@@ -113,6 +145,8 @@ def test_step(
         stepper = Stepper(stages[config.stages.index(stage)], cluster)
         for optimizer in stepper.optimizers.values() if ops else ():
             optimizer.on_kernel.clear()
+        if ops and graphs and stage == "ael" and config.ael.search_weight:
+            stepper.stage.search = graphed_search(stepper.stage, dtype)
         cluster.seed = lambda *_: Cluster.seed(cluster, 0)
 
         def step() -> None:
@@ -121,29 +155,33 @@ def test_step(
         # Two rounds of the stage's kinds of step, after which each has been captured.
         for _ in range(graphs * 2 * (config.ael.discriminator_every if stage == "ael" else 1)):
             step()
+            torch.cuda.empty_cache()
         assert not graphs or stepper.graphs.captured
         return step
 
     on_gpu = contest.device.type == "cuda"
+    side = OneAtATime(work).side if on_gpu else work
     if on_gpu:  # Without graphs the host is the limit, and no other form of an op has fewer launches.
-        works = {"eager": work(contest.dtype, ops := Ops())}
-        for name, compiled in ("eager", False), ("compiled", True):
-            works[f"{name}, in our CUDA graphs"] = work(
-                contest.dtype, stock_models.for_graphs(compiled), True
-            )
+        ops, compiled = stock_models.for_graphs(compiled=False), stock_models.for_graphs(compiled=True)
+        works = {
+            "eager": side(contest.dtype, ops),
+            "eager, in our CUDA graphs": side(contest.dtype, ops, True),
+            "compiled, in our CUDA graphs": side(contest.dtype, compiled, True),
+        }
     else:
         shape = Shape(int(corpus.train.batch(rows).reply.lengths.sum()), *weight.shape)
         ops = Ops(**best_ops(contest, shape, stage))
-        works = {name: work(contest.dtype, own) for name, own in variants(ops, recipe, stage).items()}
+        works = {name: side(contest.dtype, own) for name, own in variants(ops, recipe, stage).items()}
     tally = Tally()
-    work(contest.dtype, Ops(*map(tally.counting, ops[:4])))()
-    ours = work(contest.dtype, graphs=on_gpu)
+    side(contest.dtype, Ops(*map(tally.counting, ops[:4])))()
     # For Adver-REGS, that would take a CPU minutes.
-    plain = work(torch.float32, Ops()) if contest.with_plain and stage != "regs" else None
+    plain = side(torch.float32, Ops()) if contest.with_plain and stage != "regs" else None
+    ours = work(contest.dtype, graphs=on_gpu)
     contest(ours, works, plain=plain, target=target, gpu_target=gpu_target, **vars(tally))
-    if on_gpu:  # A replay allocates nothing, so memory is that of both sides without graphs.
-        info, unaided = contest.benchmark.extra_info, work(contest.dtype)
-        unaided()
+    if on_gpu:
+        info = contest.benchmark.extra_info
         info["speedup_over_eager"] = info["alone_ms"]["eager"] / info["ms"]
-        info["megabytes"] = peak_megabytes(unaided, contest.device)
-        info["rival_megabytes"] = peak_megabytes(works["eager"], contest.device)
+        # A replay allocates nothing, so the memory is that of both sides without graphs.
+        for name, step in ("megabytes", side(contest.dtype)), ("rival_megabytes", works["eager"]):
+            step()
+            info[name] = peak_megabytes(step, contest.device)
