@@ -6,6 +6,7 @@ import numpy as np
 
 from aelfast.decoding.config import DecodeConfig
 from aelfast.decoding.gpu import beam, loop
+from aelfast.decoding.noise import noises
 from aelfast.decoding.rules import Hypothesis, best_words, final_score
 from aelfast.decoding.scorer import Scorer, Tables
 from aelfast.text.batches import Tokens
@@ -21,15 +22,17 @@ def beam_search(
     `width` that are the end word finish; the first `width` of the others go on. A reply is dropped as soon
     as nothing that follows it can enter the n-best list, which saves its row and changes no result.
     """
+    # With noise of their own, a query's replies would compete on their luck.
+    noise = noises(tables, config, streams) if config.noise_variance else None
     if loop.takes(tables) and config.width <= beam.WIDEST:
-        return beam.beam_search(tables, queries, config, streams)
+        return beam.beam_search(tables, queries, config, noise)
     scorer, count, width = Scorer(tables, queries, config), len(queries.ids), config.width
     found: list[list[Hypothesis]] = [[] for _ in range(count)]
     to_beat = np.full(count, -np.inf)
     owners, totals, replies = np.arange(count), np.zeros(count), np.zeros((count, 0), dtype=np.int64)
     for length in range(config.max_length + 1):
-        # With noise of their own, a query's replies would compete on their luck.
-        scorer.add_noise(streams, owners, shared=True)
+        if noise:
+            scorer.add_noise(next(noise), owners)
         scores, words = best_words(scorer, replies, width + 1)
         parents = np.arange(len(owners)).repeat(words.shape[1])
         owners, totals, words = owners[parents], (totals[:, None] + scores).ravel(), words.ravel()

@@ -10,6 +10,7 @@ from torch import Tensor
 from aelfast.decoding.config import DecodeConfig
 from aelfast.decoding.gpu import loop, sampling
 from aelfast.decoding.guidance import Guide
+from aelfast.decoding.noise import noises
 from aelfast.decoding.rules import Hypothesis, among_best, banned_words, best_words, blocked_words
 from aelfast.decoding.scorer import Scorer, Tables
 from aelfast.text.batches import Tokens
@@ -30,17 +31,20 @@ def sample(
     before any `guidance`, which is a `Guide`'s words and boosts. Once a query has no more than `spare`
     unfinished replies, those are dropped.
     """
-    # Noise shares a stream with the draws, so which numbers a step takes is not known ahead.
-    if loop.takes(tables) and not config.noise_variance:
-        return sampling.sample(tables, queries, config, streams, guidance, spare)
-    scorer, n, model = Scorer(tables, queries, config), config.n_best, tables.models[0]
+    noise, n = None, config.n_best
+    if config.noise_variance:
+        noise = noises(tables, config, [stream.spawn(1)[0] for stream in streams], n)
+    if loop.takes(tables):
+        return sampling.sample(tables, queries, config, streams, noise, guidance, spare)
+    scorer, model = Scorer(tables, queries, config), tables.models[0]
     guide = guidance and Guide.of(model, *guidance, n, "cpu")
     found: dict[int, Hypothesis] = {}
     slots = np.arange(len(streams) * n)
     totals, replies = np.zeros(len(slots)), np.zeros((len(slots), 0), dtype=np.int64)
     scorer.select(slots // n)
     for length in range(config.max_length + 1):
-        scorer.add_noise(streams, slots // n, shared=False)
+        if noise:
+            scorer.add_noise(next(noise), slots)
         if length == config.max_length:
             log_probs, words = np.zeros(len(slots)), np.full(len(slots), END)
         else:

@@ -96,21 +96,9 @@ class Scorer:
         self.features = [features[index] for features in self.features]
         self.states = [state.select(index) for state in self.states]
 
-    def add_noise(self, streams: Sequence[np.random.Generator], owners: np.ndarray, shared: bool) -> None:
-        """Add this step's noise to the generator's features. The states do not get it.
-
-        Row r draws from `streams[owners[r]]`, and `owners` is sorted. With `shared`, an owner draws once.
-        """
-        if not self.config.noise_variance:
-            return
-        features, std = self.features[0], self.config.noise_variance**0.5
-        width = features.shape[1]
-        noise = [
-            np.broadcast_to(stream.normal(0, std, (1 if shared else rows, width)), (rows, width))
-            for stream, rows in zip(streams, np.bincount(owners), strict=False)
-            if rows
-        ]
-        self.features[0] = features + torch.from_numpy(np.concatenate(noise)).to(features)
+    def add_noise(self, noise: Tensor, rows: np.ndarray) -> None:
+        """Add these `rows` (R,) of `noise` to the generator's features."""
+        self.features[0] = self.features[0] + noise[rows].to(self.features[0])
 
     def of(self, words: np.ndarray) -> np.ndarray:
         """As `Tables.of`."""

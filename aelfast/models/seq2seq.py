@@ -35,8 +35,11 @@ class LanguageModel(Generator):
         return State(words.data.new_zeros(len(queries.ids), self.cell.hidden_size))
 
     def advance(self, inputs: Tensor, state: State) -> tuple[Tensor, State]:
-        # Unlike the cell's own forward, `gru` rounds a row the same way in a batch of any size.
-        _, hidden = gru(PackedSequence(inputs, torch.tensor([len(inputs)])), state.hidden, self.cell)
+        if inputs.is_cuda and not torch.is_autocast_enabled("cuda"):
+            hidden = self.cell(inputs, state.hidden)  # One step does not repay loading the weights on chip.
+        else:
+            # Unlike the cell's own forward, `gru` rounds a row the same way in a batch of any size.
+            _, hidden = gru(PackedSequence(inputs, torch.tensor([len(inputs)])), state.hidden, self.cell)
         return hidden, State(hidden)
 
     def teacher_force(self, inputs: PackedSequence, state: State) -> Tensor:

@@ -220,8 +220,8 @@ def test_narrow_products_on_hopper(hidden, width):
     check(cases, CARDS["sm_90"], on_chip=True)
 
 
-@pytest.mark.parametrize("width", [5, pytest.param(WIDEST, marks=pytest.mark.wide)])
-def test_a_beams_step(width):
+@pytest.mark.parametrize(("width", "spills"), [(5, 0), pytest.param(WIDEST, 128, marks=pytest.mark.wide)])
+def test_a_beams_step(width, spills):
     scores, doubles = torch.empty(width, width + 4), torch.empty(width, dtype=torch.float64)
     ids, alive, lengths = (torch.empty(1, dtype=dtype) for dtype in (torch.int64, torch.int8, torch.int32))
     with compiling(CARDS["sm_90"]) as kernels:
@@ -230,7 +230,7 @@ def test_a_beams_step(width):
             end=3, n_best=1, shortest=1, rising=0,
         )  # fmt: skip
     (kernel,) = kernels.values()
-    assert not faults(kernel, CARDS["sm_90"])
+    assert not faults(kernel, CARDS["sm_90"], spills)
 
 
 def test_the_rollouts_sweep_takes_what_csrc_passes():

@@ -13,6 +13,7 @@ import torch
 
 from aelfast.decoding import DecodeConfig, Decoder, decode
 from aelfast.decoding.gpu import loop, replay
+from aelfast.decoding.gpu.beam import WIDEST
 from aelfast.decoding.rollouts import complete_prefixes
 from aelfast.errors import UserError
 from aelfast.text.batches import Batch
@@ -98,7 +99,7 @@ def test_a_batch_gets_the_replies_of_a_textbook_beam(searches, kind, settings):
 @pytest.mark.parametrize(
     "settings",
     [
-        {"sample": True},
+        {"sample": True, "n_best": 2, "noise_variance": 0.5},
         {"sample": True, "n_best": 5, "temperature": 2.0, "min_length": 3, "no_repeat_ngram": 1},
         {"sample": True, "n_best": 3, "top_k": 4, "top_p": 0.9, "no_repeat_ngram": 2, "min_length": 0},
         {"sample": True, "n_best": 3, "top_p": 0.8, "no_repeat_ngram": 1, "mmi_weight": 0.5, "mmi_words": 2},
@@ -173,6 +174,15 @@ def test_old_loops_go(searches, monkeypatch):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("width", [50, WIDEST, WIDEST + 1])
+def test_wide_beams_are_the_hosts(monkeypatch, width):
+    searches, models = Searches(torch.device("cuda"), monkeypatch), networks("gru", words=300)
+    config = DecodeConfig(beam=width, n_best=3, min_length=2, max_length=4)
+    searches.assert_as_on_the_host(models, searches.move(models), plain.tokens([3, 5]), config)
+    assert bool(searches.counts["replayed"]) == (width <= WIDEST)
+
+
+@pytest.mark.gpu
 def test_memory_is_bounded_and_goes_with_the_model():
     models, queries = networks("gru", words=20_000), plain.tokens([3] * 40).to(torch.device("cuda"))
 
@@ -208,6 +218,7 @@ def test_threads_share_a_decoder_and_other_graphs_can_follow():
 
 
 @pytest.mark.gpu
+@pytest.mark.filterwarnings("error:a step could not")
 def test_a_step_that_waits_for_the_device_runs_plainly():
     generator, queries, config = networks("gru").generator, plain.tokens([3, 5]), DecodeConfig(max_length=4)
     expected, generator = decode(generator, queries, config), generator.cuda()

@@ -1,6 +1,6 @@
 """`decoding.beam` with a row for every slot of every query. A slot that has no reply scores -inf."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -15,19 +15,17 @@ from aelfast.text.batches import Tokens
 from aelfast.text.vocabulary import END, SPECIALS
 
 # One block ranks all of a query's extensions.
-WIDEST = 32
-_NOISE_STEPS = 8  # Drawn at a time.
+WIDEST = 124
 
 
 def beam_search(
-    tables: Tables, queries: Tokens, config: DecodeConfig, streams: Sequence[np.random.Generator]
+    tables: Tables, queries: Tokens, config: DecodeConfig, noise: Iterator[Tensor] | None
 ) -> list[list[Hypothesis]]:
-    """The best replies to each query, best first, under the noise from its own of `streams`."""
+    """The best replies to each query, best first. Each step's `noise` has a row for each query."""
     count = len(queries.ids)
     with Beams.begun(tables, queries, config) as beams:
-        noise = _noise(streams, config.noise_variance**0.5, beams.noise.shape[1])
         for length, size in beams.steps(count * config.width, config.max_length + 1):
-            if config.noise_variance:
+            if noise:
                 fill([beams.noise], [next(noise)])
             k = 0 if length == config.max_length else config.width + spare_words(length, config)
             beams.run(beams.step, tables, size, config.mmi_weight_at(length), k)
@@ -86,13 +84,6 @@ class Beams(Replies):
         spread = values.new_zeros(self.rows, values.shape[1])
         spread[rows] = values
         return spread
-
-
-def _noise(streams: Sequence[np.random.Generator], std: float, width: int) -> Iterator[Tensor]:
-    """Each step's noise (B, `width`), on the host."""
-    while True:
-        drawn = [stream.normal(0, std, (_NOISE_STEPS, width)) for stream in streams]
-        yield from torch.from_numpy(np.stack(drawn, axis=1, dtype=np.float32))
 
 
 def _trace_back(trellis: np.ndarray, count: int, config: DecodeConfig) -> list[list[Hypothesis]]:

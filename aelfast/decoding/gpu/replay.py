@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable
-from functools import cache
 
 import numpy as np
 import torch
@@ -10,9 +9,9 @@ from torch import Tensor
 
 from aelfast.kernels.gpu.capture import CaptureError, capture
 
-# Each device's first graph keeps alive the memory pool that all share. They run one at a time, and leave
-# nothing in it, so it stays about as large as one step needs.
-_FIRST: dict[torch.device, torch.cuda.CUDAGraph] = {}
+# Each device's stream for captures, and its first graph, which keeps alive the memory pool that all share.
+# They run one at a time and leave nothing in it, so it stays about as large as one step needs.
+_SHARED: dict[torch.device, tuple[torch.cuda.Stream, torch.cuda.CUDAGraph]] = {}
 
 
 def run_and_capture(step: Callable[[], None], device: torch.device) -> Callable[[], None] | None:
@@ -21,15 +20,16 @@ def run_and_capture(step: Callable[[], None], device: torch.device) -> Callable[
     uncached = torch.autocast("cuda", enabled=torch.is_autocast_enabled("cuda"), cache_enabled=False)
     with torch.cuda.device(device), uncached:
         step()
-        pool = _FIRST[device].pool() if device in _FIRST else torch.cuda.graph_pool_handle()
+        stream, first = _SHARED.get(device) or (torch.cuda.Stream(device), None)
         try:
-            graph, _ = capture(step, _side_stream(device), pool)
+            graph, _ = capture(step, stream, first.pool() if first else torch.cuda.graph_pool_handle())
         except CaptureError as error:
+            _SHARED.pop(device, None)  # That pool takes no further graph.
             warnings.warn(
                 f"a step could not be made a CUDA graph, so decoding is slower: {error}", stacklevel=2
             )
             return None
-    _FIRST.setdefault(device, graph)
+    _SHARED.setdefault(device, (stream, graph))
     return graph.replay
 
 
@@ -43,8 +43,3 @@ def fetch(tensor: Tensor) -> Callable[[], np.ndarray]:
         return copy.numpy()
 
     return wait
-
-
-@cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)

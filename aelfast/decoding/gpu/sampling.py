@@ -1,6 +1,6 @@
 """`decoding.sampling` with a row for every sample. It takes the same random numbers for the same words."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -21,14 +21,18 @@ def sample(
     queries: Tokens,
     config: DecodeConfig,
     streams: Sequence[np.random.Generator],
-    guidance: tuple[Tensor, Tensor] | None = None,
-    spare: int = 0,
+    noise: Iterator[Tensor] | None,
+    guidance: tuple[Tensor, Tensor] | None,
+    spare: int,
 ) -> list[list[Hypothesis]]:
+    """Each step's `noise` has a row for each sample."""
     count, n = len(streams), config.n_best
     guide = guidance and Guide.of(tables.models[0], *guidance, n, queries.ids.device)
     with Samples.begun(tables, queries, config, spare, guide.words.shape[1] if guide else 0) as samples:
         samples.take(streams, guide)
         for length, size in samples.steps(count * n, config.max_length):
+            if noise:
+                fill([samples.noise], [next(noise)])
             if length == config.min_length:
                 samples.banned[END:].fill_(PAD)
             k = config.top_k and config.top_k + spare_words(length, config)
@@ -50,6 +54,7 @@ class Samples(Replies):
         self.spare, self.banned = spare, torch.arange(END + 1, device=self.device)
         count, draws = len(self.asked.ids), (config.max_length * config.n_best, 3 if guiding_words else 2)
         self.uniform, self.used = self.zeros(count, *draws, dtype=torch.float64), self.zeros(count, 1)
+        self.noise = self.states[0].hidden.new_zeros(self.rows, tables.outputs[0].weight.shape[1])
         self.guide: Guide | None = None
 
     def reset(self) -> None:
@@ -73,6 +78,8 @@ class Samples(Replies):
         uniform = self.uniform[self.queries[rows], (used.view(-1)[rows] - 1).clamp_(min=0)]
         self.used.copy_(used[:, -1:])
         features, replies = self.read(tables.counted(mmi_weight), rows), self.replies[rows]
+        if self.config.noise_variance:
+            features[0] = features[0] + self.noise[rows]
         log_probs, words = self._draw(tables, rows, features, replies, uniform, mmi_weight, k)
 
         drawn = self.alive[rows].bool()
