@@ -19,7 +19,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from aelfast import kernels
+from aelfast.decoding.gpu import beam, replay
+from aelfast.kernels import reference
 from aelfast.kernels.gpu import health, launch
+from aelfast.kernels.interface import Cell
 from aelfast.ops import _registry
 from tests.gpu.compiler import CARDS, pretend_card
 
@@ -207,6 +210,27 @@ def stub_cudnn(patch, gpu):
     patch.setattr(torch._VF, "gru", on_cpu, raising=False)
 
 
+def stub_searches(patch, gpu):
+    """A step that a graph would hold neither waits nor uploads. The beam's kernel has no twin on the CPU."""
+
+    def run_and_capture(step, device):
+        def again():
+            before = len(gpu.waits), gpu.uploads
+            step()
+            assert not kernels.HAS_CUDA or (len(gpu.waits), gpu.uploads) == before
+
+        again()
+        return again
+
+    def gru_cell(inputs, state, *weights):  # Only CUDA has the fused op that torch would take.
+        return reference.gru_cell(Cell(*weights), inputs, state)
+
+    patch.setattr(replay, "run_and_capture", run_and_capture)
+    patch.setattr(replay, "fetch", lambda tensor: tensor.cpu().clone().numpy)
+    patch.setattr(beam, "WIDEST", 0)
+    patch.setattr(torch._VF, "gru_cell", gru_cell, raising=False)
+
+
 def pretend_device(patch, name, module):
     """What torch and the package know of the card. With `module`, the CUDA module is installed."""
     card = CARDS[name]
@@ -242,6 +266,7 @@ def fake_gpu(name="sm_90", module=True):
         pretend_device(patch, name, module)
         stub_launches(patch, gpu.launches)
         stub_cudnn(patch, gpu)
+        stub_searches(patch, gpu)
         # The ops are to take their eager paths, as if no mode were watching.
         patch.setattr(_registry, "_PLAIN", (*_registry._PLAIN, Held))
         patch.setattr(torch._C, "_len_torch_dispatch_stack", lambda: 0)
