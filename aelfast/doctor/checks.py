@@ -29,6 +29,7 @@ class Problem(nn.Module):
         self.weight = nn.Parameter(torch.randn(words, hidden) * 2 / hidden**0.5)
         self.bias = nn.Parameter(-zipf * torch.arange(1.0, words + 1).log())
         self.embedding, self.gru = nn.Embedding(words, width), aelfast.nn.GRU(width, hidden, batch_first=True)
+        self.gru.defers_to_cudnn = False
         self.attention = aelfast.nn.AttentionGRU(width, hidden, width, hidden)
         self.decoder = aelfast.nn.AELDecoder(
             nn.GRUCell(width, hidden), nn.Linear(hidden, words), self.embedding

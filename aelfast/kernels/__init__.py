@@ -100,11 +100,10 @@ def takes_scan(device: torch.device, dtype: torch.dtype, hidden: int, attention_
     return limits.takes_scan(dtype, hidden, attention_width) and _cuda(device, dtype, health.SCAN)
 
 
-def cudnn_is_faster(data: Tensor, hidden: int) -> bool:
-    """Whether a GRU on `data` that `takes_scan` has accepted is better left to torch."""
-    return data.is_cuda and limits.cudnn_is_faster(
-        torch.cuda.get_device_capability(data.device), data.dtype, hidden
-    )
+def cudnn_is_faster(data: Tensor, steps: int, hidden: int) -> bool:
+    """Whether a GRU on `data` (..., I) is better left to torch."""
+    inputs = data.shape[-1]
+    return data.is_cuda and not limits.beats_cudnn(data.dtype, steps, data.numel() // inputs, inputs, hidden)
 
 
 def takes_rollout(
@@ -143,6 +142,19 @@ def recurrences(device: torch.device) -> Recurrences:
 def takes_linear(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether the recurrences' batched matmuls run on our kernel, and not on torch's."""
     return _native(device, dtype)
+
+
+def pads_linear(input: Tensor, outputs: int) -> bool:
+    """Whether to pad rows (M, K) to a multiple of 16 bytes, on which cuBLAS is about twice as fast.
+
+    Outside a CUDA graph, the copies' launches cost more than they save unless the product is large.
+    """
+    if not input.is_cuda or torch.compiler.is_compiling() or input.itemsize != 2:
+        return False
+    rows, width = input.shape
+    if width % 8 == 0 or outputs % 8 or outputs < 384 or rows < 2048 or not input.is_contiguous():
+        return False
+    return _fusing(input.dtype) and (rows >= 65_536 or torch.cuda.is_current_stream_capturing())
 
 
 def takes_adam_rows(table: Tensor) -> bool:

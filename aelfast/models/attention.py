@@ -39,6 +39,7 @@ class AttentionSeq2Seq(Generator):
         self.copy_gain = _COPY_LOGIT / (width * EMBEDDING_STD**2)
         self.syllables = SyllableCNN(config) if openers else None
         self.encoder = GRU(width, hidden, bidirectional=True)
+        self.encoder.defers_to_cudnn = False
         self.bridge = nn.Linear(2 * hidden, hidden)
         self.decoder = AttentionGRU(width, hidden, self.memory_size, hidden)
         self.readout = Linear(hidden + self.memory_size, 2 * width)

@@ -77,6 +77,7 @@ class Seq2Seq(LanguageModel):
     def __init__(self, config: ModelConfig, vocabulary_size: int) -> None:
         super().__init__(config, vocabulary_size)
         self.encoder = GRU(config.embedding_size, config.hidden_size)
+        self.encoder.defers_to_cudnn = False
 
     def encode(self, words: PackedSequence, queries: Tokens) -> State:
         _, last = read(self.encoder, with_data(words, self.dropout(words.data)), queries.lengths)

@@ -20,6 +20,9 @@ _FEWEST_STEPS = 3
 class GRU(nn.GRU):
     """torch.nn.GRU on our kernels. Unlike torch's, it is traced by torch.compile."""
 
+    # Whether cuDNN gets the calls on a GPU that it may run faster. In a CUDA graph those are fewer.
+    defers_to_cudnn = True
+
     def forward(self, input: Tensor | PackedSequence, hx: Tensor | None = None) -> tuple[Any, Tensor]:
         if exporting.to_onnx() or torch.jit.is_tracing():  # Both have a GRU of their own, for any length.
             return super().forward(input, hx)
@@ -31,12 +34,11 @@ class GRU(nn.GRU):
             )
         swap = self.batch_first and data.dim() == 3
         steps = input.batch_sizes.shape[0] if isinstance(input, PackedSequence) else data.shape[int(swap)]
-        fused = kernels.takes_scan(data.device, data.dtype, self.hidden_size)
         if not torch.compiler.is_compiling() and (
-            not fused
-            or steps < _FEWEST_STEPS
+            steps < _FEWEST_STEPS
+            or (self.defers_to_cudnn and kernels.cudnn_is_faster(data, steps, self.hidden_size))
+            or not kernels.takes_scan(data.device, data.dtype, self.hidden_size)
             or _crowded(data, steps)
-            or kernels.cudnn_is_faster(data, self.hidden_size)
         ):
             return _stock(self, input, hx, data)
         if isinstance(input, PackedSequence):

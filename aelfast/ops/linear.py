@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -13,7 +14,16 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """F.linear on checked arguments of one dtype: input (M, K), weight (N, K), bias (N,)."""
     if kernels.takes_linear(input.device, input.dtype):
         return native_linear(input, weight, bias)
+    if bias is not None and kernels.pads_linear(input, weight.shape[0]):
+        return _padded_linear(input, weight, bias)
     return F.linear(input, weight, bias)
+
+
+def _padded_linear(input: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """Inputs are padded with ones, so the bias is a column of the weight and its gradient needs no sum."""
+    extra = 8 - input.shape[1] % 8
+    columns = weight, bias[:, None], weight.new_zeros(weight.shape[0], extra - 1)
+    return F.linear(F.pad(input, (0, extra), value=1.0), torch.cat(columns, 1))
 
 
 def _native_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -87,11 +87,24 @@ def test_bfloat16_autocast_keeps_cudnn_out_of_float16(packed):
     assert list(gpu.launches) == ["cuDNN in torch.float32"]
 
 
-@pytest.mark.parametrize(("name", "launch"), [("sm_89", "cuDNN in torch.float32"), ("sm_90", "scan_forward")])
-def test_a_float32_gru_is_left_to_cudnn_where_tf32_is_slow(name, launch):
-    with fake_gpu(name) as gpu:
-        aelfast.nn.GRU(8, 200).to(DEVICE)(torch.randn(4, 2, 8, device=DEVICE))
-    assert list(gpu.launches) == [launch]
+@pytest.mark.parametrize(
+    ("dtype", "steps", "hidden", "defers", "fused"),
+    [
+        (FP16, 16, 136, True, True),
+        (FP16, 15, 136, True, False),
+        (FP16, 16, 128, True, False),
+        (FP16, 16, 264, True, False),
+        (FP32, 16, 136, True, False),
+        (FP32, 3, 8, False, True),
+    ],
+    ids=str,
+)
+def test_a_gru_is_left_to_cudnn_where_that_is_faster(dtype, steps, hidden, defers, fused):
+    with fake_gpu() as gpu:
+        gru = aelfast.nn.GRU(8, hidden).to(DEVICE, dtype)
+        gru.defers_to_cudnn = defers
+        gru(torch.randn(steps, 2, 8, device=DEVICE, dtype=dtype))
+    assert list(gpu.launches) == ["scan_forward" if fused else f"cuDNN in {dtype}"]
 
 
 def test_the_plain_rollout_stops_soon_after_every_row_has_ended():

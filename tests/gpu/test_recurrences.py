@@ -6,9 +6,11 @@ import pytest
 import torch
 from torch import nn
 
+from aelfast import kernels
 from aelfast.kernels.gpu import tilings
 from aelfast.nn import AELDecoder
-from tests.accuracy import with_gradients
+from aelfast.ops.linear import linear
+from tests.accuracy import check_against_formula, with_gradients
 from tests.gpu.checks import (
     DTYPES,
     check_rollout,
@@ -62,6 +64,19 @@ def test_attention_to_a_memory_too_long_for_shared_memory(device, pretend):
     """Not even the energies fit. Only the emulated scan believes in the smaller card."""
     pretend(shared_bytes=1024)
     check_scan([2, 1], 3, torch.float32, device, attention_width=9, positions=260 if EMULATED else 60_000)
+
+
+@pytest.mark.parametrize("width", [7, 12])
+def test_a_projection_on_padded_rows(device, monkeypatch, width):
+    like = torch.empty(0, dtype=torch.bfloat16, device=device)
+    inputs = [
+        normal(*shape, like=like) for shape in ((65_536 if like.is_cuda else 9, width), (384, width), (384,))
+    ]
+    if EMULATED:
+        monkeypatch.setattr(kernels, "takes_linear", lambda *_: False)
+        monkeypatch.setattr(kernels, "pads_linear", lambda *_: True)
+    assert kernels.pads_linear(inputs[0], 384)
+    check_against_formula(linear, nn.functional.linear, inputs)
 
 
 def test_scan_takes_any_strides_and_keeps_a_nan_in_its_sequence(device):

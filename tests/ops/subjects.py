@@ -29,6 +29,8 @@ class Subject(nn.Module):
             "top_k sample": projection,
             "sample": projection,
         }.get(kind, loss)
+        if kind == "gru":
+            self.inner.defers_to_cudnn = False
 
     def forward(self, x):
         """Each row's result depends on that row alone. Only "loss" sums them."""

@@ -19,7 +19,13 @@ def takes_scan(dtype: torch.dtype, hidden: int, attention_width: int) -> bool:
     return weight_bytes <= (2200_000 if attention_width else 560_000)
 
 
-def cudnn_is_faster(capability: tuple[int, int], dtype: torch.dtype, hidden: int) -> bool:
-    """A float32 product is three of tf32, which only data-centre cards multiply faster than float32."""
-    data_centre = capability == (8, 0) or capability[0] in (9, 10)
-    return dtype == torch.float32 and hidden > 128 and not data_centre
+def beats_cudnn(dtype: torch.dtype, steps: int, rows: int, inputs: int, hidden: int) -> bool:
+    """Whether the scan won on an H200, both eagerly and in a CUDA graph. `rows` counts those of all steps.
+
+    Up to 128 units cuDNN too is one launch, and takes less of the host's time. Above that it launches kernels
+    for each step. Its float32 is one tf32 product to our three.
+    """
+    crowded = rows >= max(65_536, 512 * steps)
+    if dtype == torch.float32:
+        return crowded and max(inputs, hidden) <= 128
+    return hidden <= 256 and (crowded or (hidden > 128 and steps >= 16))
