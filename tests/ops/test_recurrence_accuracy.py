@@ -72,6 +72,7 @@ def test_gru_is_torchs(device, batch, width, hidden, dtype, seed, form, bidirect
     module = aelfast.nn.GRU(width, hidden, layers, bias, form == "batch", bidirectional=bidirectional).to(
         device, dtype
     )
+    module.defers_to_cudnn = False
     shape = {"batch": (batch, 6), "unbatched": (6,)}.get(form, (6, batch))
     state = layers * (1 + bidirectional), *([] if form == "unbatched" else [batch]), hidden
     lengths = torch.randint(1, 7, (batch,))
