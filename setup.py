@@ -23,7 +23,7 @@ INCLUDES = [pybind11.get_include(), sysconfig.get_path("include")]
 
 def build_cuda(output: Path, includes: list[str], folder: Path) -> None:
     built = folder / output.name
-    if newer_group([*Path("csrc").glob("*.h"), *Path("csrc/cuda").glob("*.*")], built):
+    if newer_group([*Path("csrc").glob("*.h"), *Path("csrc/cuda").rglob("*.*")], built):
         CUDA["build"](CUDA["find_nvcc"](), built, includes, folder)
     shutil.copy(built, output)
 

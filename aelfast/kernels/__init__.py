@@ -5,6 +5,7 @@ The `takes_*` functions read constants only, so that torch.compile can trace the
 
 import operator
 import os
+from collections.abc import Callable
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -52,6 +53,11 @@ def _works(part: str, device: int) -> bool:
 @cache
 def _from_ampere_on(device: int) -> bool:
     return torch.version.cuda is not None and torch.cuda.get_device_capability(device)[0] >= 8
+
+
+def has_hopper_sweeps(device: int) -> bool:
+    """For a card of that family."""
+    return _works(health.HOPPER, device)
 
 
 def _rollout_fits(device: int, dtype: torch.dtype, hidden: int, width: int) -> bool:
@@ -112,7 +118,7 @@ def takes_rollout(
     if _native(device, dtype):
         return True
     return (
-        options.only_scales
+        not options.softcap
         and _cuda(device, dtype, health.SWEEPS)
         and _rollout_fits(device.index, dtype, operator.index(hidden), operator.index(embedding_width))
         and _works(health.ROLLOUT, device.index)
@@ -207,4 +213,27 @@ def scaled(tensor: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
     """A contiguous tensor times a one-element `factor`, rounded to `dtype`, in one pass."""
     if _native(tensor.device, tensor.dtype):
         return native.scaled(tensor, float(factor), dtype)
-    return torch.mul(tensor, factor, out=torch.empty_like(tensor, dtype=dtype))
+    out = torch.empty_like(tensor, dtype=dtype)
+    if _triton_scales(tensor, factor):
+        return _gpu("around_loss").scale(tensor, factor, out)
+    return torch.mul(tensor, factor, out=out)
+
+
+def target_weigher(hidden: Tensor) -> Callable[..., tuple[Tensor, Tensor, Tensor]] | None:
+    """A kernel that checks and weighs a loss's targets, where launching torch's ops for it takes longer."""
+    return _gpu("around_loss").weigh_targets if _cuda(hidden.device, hidden.dtype, health.SWEEPS) else None
+
+
+def scale_in_place(tensor: Tensor, factor: Tensor) -> Tensor:
+    """A contiguous tensor, multiplied by a one-element `factor`. A factor of 1 takes no pass."""
+    if factor.is_cpu:
+        return tensor if factor.item() == 1 else tensor.mul_(factor)
+    return (
+        _gpu("around_loss").scale(tensor, factor) if _triton_scales(tensor, factor) else tensor.mul_(factor)
+    )
+
+
+def _triton_scales(tensor: Tensor, factor: Tensor) -> bool:
+    return (
+        factor.is_cuda and tensor.data_ptr() % 16 == 0 and _cuda(tensor.device, tensor.dtype, health.SWEEPS)
+    )

@@ -47,27 +47,43 @@ def linear_cross_entropy(
         if label_smoothing:
             raise _checks.ArgumentError("weight and label_smoothing cannot be used together")
 
-    ids = checked_target(
-        target.reshape(-1).long(), table.shape[0], -100 if ignore_index is None else ignore_index
-    )
-    row_weight = (ids >= 0).to(wide(hidden.dtype))
-    if weight is not None:
-        row_weight = row_weight * weight.detach()[ids].to(row_weight.dtype)
-    if reduction == "mean":
-        total = row_weight.sum()
-        row_weight = row_weight / total.masked_fill(total == 0, 1.0)
+    ids, row_weight, void = _weighed_targets(
+        target.reshape(-1).long(), hidden, table.shape[0], -100 if ignore_index is None else ignore_index,
+        weight, reduction == "mean",
+    )  # fmt: skip
 
     # The upstream gradient of a sum is one number, so its gradients can be made along with the loss.
     summed = reduction != "none"
     early = summed and torch.is_grad_enabled() and not _narrow(hidden, table)
     needs = [early and tensor is not None and tensor.requires_grad for tensor in (hidden, table, bias)]
+    # Writing a wide gradient and reading it back would take a GPU a fifth of its time. bfloat16 has float32's
+    # range, so it can be rounded before it is scaled.
+    narrow = table.is_cuda and table.dtype == torch.bfloat16
     loss = cross_entropy(
-        hidden, table, bias, options, ids, row_weight, label_smoothing, summed, needs, False
+        hidden, table, bias, options, ids, row_weight, label_smoothing, summed, needs, narrow
     )[0]
     if reduction == "none":
         return loss.reshape(target.shape)
-    # With nothing to average, torch's loss is NaN and its gradients are zero.
-    return loss + (total - total) / total if reduction == "mean" else loss
+    return loss + void if reduction == "mean" else loss
+
+
+def _weighed_targets(
+    target: Tensor, hidden: Tensor, words: int, ignore_index: int, weight: Tensor | None, mean: bool
+) -> tuple[Tensor, Tensor, Tensor | float]:
+    """The checked ids, each row's weight in the loss, and a term to add to it.
+
+    With nothing to average, torch's loss is NaN and its gradients are zero. That term is then NaN, else 0.
+    """
+    if weight is None and is_plain(target, hidden) and (kernel := kernels.target_weigher(hidden)):
+        return kernel(target, words, ignore_index, mean)
+    ids = checked_target(target, words, ignore_index)
+    row_weight = (ids >= 0).to(wide(hidden.dtype))
+    if weight is not None:
+        row_weight = row_weight * weight.detach()[ids].to(row_weight.dtype)
+    if not mean:
+        return ids, row_weight, 0.0
+    total = row_weight.sum()
+    return ids, row_weight / total.masked_fill(total == 0, 1.0), (total - total) / total
 
 
 def _narrow(hidden: Tensor, weight: Tensor) -> bool:
@@ -127,7 +143,7 @@ def _scaled_in_place(gradient: Tensor, factor: Tensor, dtype: torch.dtype) -> Te
     if dtype != gradient.dtype:
         return kernels.scaled(gradient, factor, dtype)
     alias = gradient.data  # Writing to it leaves the saved tensor's version as it is.
-    return alias if factor.is_cpu and factor.item() == 1 else alias.mul_(factor)
+    return kernels.scale_in_place(alias, factor)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:

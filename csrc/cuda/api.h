@@ -45,5 +45,6 @@ void scan_forward(const Arguments& arguments);
 void scan_backward(const Arguments& arguments);
 void rollout_forward(const Arguments& arguments);
 void rollout_backward(const Arguments& arguments);
+void hopper_sweep(const Arguments& arguments);
 
 }  // namespace aelfast

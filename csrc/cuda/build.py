@@ -16,12 +16,15 @@ FLAGS = [
     "-std=c++17",
     "-O3",
     "--threads=4",
-    "-gencode=arch=compute_80,code=sm_80",  # sm_86 and sm_89 run this too.
-    "-gencode=arch=compute_90,code=[sm_90,compute_90]",  # Later cards compile the PTX.
     "-Xcompiler=-fPIC,-fvisibility=hidden",
 ]
+TARGETS = [
+    "-gencode=arch=compute_80,code=sm_80",  # sm_86 and sm_89 run this too.
+    "-gencode=arch=compute_90,code=[sm_90,compute_90]",  # Later cards compile the PTX.
+]
+HOPPER_TARGETS = ["-gencode=arch=compute_90a,code=sm_90a"]  # For hopper/: no other family has wgmma.
 BLACKWELL = (12, 8)  # Without this code, those cards need a driver as new as nvcc.
-BLACKWELL_FLAGS = [f"-gencode=arch=compute_{arch},code=sm_{arch}" for arch in (100, 120)]
+BLACKWELL_TARGETS = [f"-gencode=arch=compute_{arch},code=sm_{arch}" for arch in (100, 120)]
 
 
 def find_nvcc() -> str | None:
@@ -37,22 +40,23 @@ def build(nvcc: str, output: Path, includes: list[str], build_dir: Path) -> None
     """Compile and link `output`. `includes` are the folders of Python's and pybind11's headers."""
     build_dir.mkdir(parents=True, exist_ok=True)
     output.parent.mkdir(parents=True, exist_ok=True)
-    flags = FLAGS + (BLACKWELL_FLAGS if _release(nvcc) >= BLACKWELL else [])
+    targets = TARGETS + (BLACKWELL_TARGETS if _release(nvcc) >= BLACKWELL else [])
 
     def compile_one(source: Path) -> Path:
         target = build_dir / f"cuda_{source.stem}.o"
+        flags = [*FLAGS, *(HOPPER_TARGETS if source.parent.name == "hopper" else targets)]
         subprocess.run(
             [nvcc, *flags, *(f"-I{path}" for path in includes), "-c", source, "-o", target], check=True
         )
         return target
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        objects = list(pool.map(compile_one, [SOURCES / "module.cpp", *sorted(SOURCES.glob("*.cu"))]))
+        objects = list(pool.map(compile_one, [SOURCES / "module.cpp", *sorted(SOURCES.rglob("*.cu"))]))
     # The wheels keep their libraries in lib/, where nvcc does not look. Hiding the static runtime's symbols
     # keeps it apart from torch's own, whatever that one's version.
     libraries = Path(nvcc).resolve().parents[1] / "lib"
     link = ["-shared", "-cudart=static", f"-L{libraries}", "-Xlinker=--exclude-libs,ALL"]
-    subprocess.run([nvcc, *flags, *link, *objects, "-o", output], check=True)
+    subprocess.run([nvcc, *FLAGS, *targets, *link, *objects, "-o", output], check=True)
 
 
 def _release(nvcc: str) -> tuple[int, ...]:

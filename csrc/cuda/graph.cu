@@ -12,7 +12,7 @@ namespace aelfast {
 
 static bool operator==(const Node& a, const Node& b) {
   const auto fields = [](const Node& n) {
-    return std::tie(n.function, n.blocks_x, n.blocks_y, n.threads, n.shared_bytes, n.step);
+    return std::tie(n.function, n.blocks_x, n.blocks_y, n.threads, n.shared_bytes, n.step, n.offset);
   };
   return fields(a) == fields(b);
 }
@@ -21,38 +21,15 @@ namespace {
 
 constexpr size_t kMaxGraphs = 128;
 
-// Triton's kernels are the driver's objects. Asking the runtime for its functions avoids linking to it.
-template <class Function>
-Function* driver_function(const char* name) {
-  void* address = nullptr;
-  check(cudaGetDriverEntryPointByVersion(name, &address, 12000, cudaEnableDefault, nullptr), name);
-  if (address == nullptr) throw std::runtime_error(std::string("the NVIDIA driver lacks ") + name);
-  return reinterpret_cast<Function*>(address);
-}
-
-void check_driver(CUresult status, const char* what) {
-  check(static_cast<cudaError_t>(status), what);  // The two share their codes.
-}
-
-// A kernel's parameters. Triton appends pointers to scratch memory, which our kernels do not use.
+// A kernel's parameters. Triton's go on with pointers to scratch memory, and Hopper's with a sweep by value.
 struct Parameters {
+  static inline char unused[kMaxArgumentBytes] = {};
   void* arguments;
   int step;
-  void* unused = nullptr;
-  void* list[4] = {&arguments, &step, &unused, &unused};
+  void* list[4] = {&arguments, &step, unused, unused};
 
-  Parameters(void* arguments, int step) : arguments(arguments), step(step) {}
+  Parameters(void* block, const Node& node) : arguments(static_cast<char*>(block) + node.offset), step(node.step) {}
 };
-
-void launch_each(const std::vector<Node>& nodes, void* arguments, cudaStream_t stream) {
-  static const auto launch = driver_function<decltype(cuLaunchKernel)>("cuLaunchKernel");
-  for (const Node& node : nodes) {
-    Parameters parameters(arguments, node.step);
-    check_driver(launch(node.function, node.blocks_x, node.blocks_y, 1, node.threads, 1, 1, node.shared_bytes, stream,
-                        parameters.list, nullptr),
-                 "launching a rollout's kernel");
-  }
-}
 
 using Executable = std::unique_ptr<CUgraphExec_st, decltype(&cudaGraphExecDestroy)>;
 
@@ -63,7 +40,7 @@ Executable instantiate(const std::vector<Node>& nodes, void* arguments) {
   const std::unique_ptr<CUgraph_st, decltype(&cudaGraphDestroy)> owner(graph, cudaGraphDestroy);
   CUgraphNode last = nullptr;
   for (const Node& node : nodes) {
-    Parameters parameters(arguments, node.step);
+    Parameters parameters(arguments, node);
     CUDA_KERNEL_NODE_PARAMS kernel{};
     kernel.func = node.function;
     kernel.gridDimX = node.blocks_x, kernel.gridDimY = node.blocks_y, kernel.gridDimZ = 1;
@@ -98,12 +75,20 @@ Cache& cache() {
 
 }  // namespace
 
+void launch_node(const Node& node, void** parameters, cudaStream_t stream) {
+  static const auto launch = driver_function<decltype(cuLaunchKernel)>("cuLaunchKernel");
+  check_driver(launch(node.function, node.blocks_x, node.blocks_y, 1, node.threads, 1, 1, node.shared_bytes, stream,
+                      parameters, nullptr),
+               "launching a kernel");
+}
+
 void run_chain(const Queue& queue, const std::vector<Node>& nodes, const void* arguments, size_t bytes, void* scratch) {
   cudaStreamCaptureStatus capture;
   check(cudaStreamIsCapturing(queue.stream, &capture), "cudaStreamIsCapturing");
   if (capture != cudaStreamCaptureStatusNone) {
     queue.upload(scratch, arguments, bytes);
-    return launch_each(nodes, scratch, queue.stream);
+    for (const Node& node : nodes) launch_node(node, Parameters(scratch, node).list, queue.stream);
+    return;
   }
 
   unsigned long long stream = 0;
@@ -114,8 +99,10 @@ void run_chain(const Queue& queue, const std::vector<Node>& nodes, const void* a
   std::list<Graph>& graphs = cache().graphs;
   const auto found = std::find_if(graphs.begin(), graphs.end(),
                                   [&](const Graph& graph) { return graph.arguments == block && graph.nodes == nodes; });
-  if (found != graphs.end()) graphs.splice(graphs.begin(), graphs, found);
-  else graphs.push_front({nodes, block, instantiate(nodes, block)});
+  if (found != graphs.end())
+    graphs.splice(graphs.begin(), graphs, found);
+  else
+    graphs.push_front({nodes, block, instantiate(nodes, block)});
   if (graphs.size() > kMaxGraphs) graphs.pop_back();  // If it is still running, the driver frees it afterwards.
   queue.upload(block, arguments, bytes);
   check(cudaGraphLaunch(graphs.front().executable.get(), queue.stream), "replaying a rollout");

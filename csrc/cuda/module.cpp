@@ -13,6 +13,7 @@ PYBIND11_MODULE(_cuda, module) {
   define("scan_backward", scan_backward);
   define("rollout_forward", rollout_forward);
   define("rollout_backward", rollout_backward);
+  define("hopper_sweep", hopper_sweep);
   module.def("packed_bytes", packed_bytes);
   module.def("rollout_bytes", rollout_bytes);
   module.def("cached_graphs", cached_graphs);

@@ -1,8 +1,8 @@
 // What a soft rollout's two directions share. A step is three kernels: a product with the cell's weights,
-// Triton's sweep over the running rows, and a merge of the records that the sweep's blocks left.
+// a sweep (Triton's, or Hopper's) over the running rows, and a merge of the records that the sweep's blocks left.
 #pragma once
 
-#include "graph.cuh"
+#include "hopper/sweep.h"
 #include "product.cuh"
 
 namespace aelfast {
@@ -19,33 +19,68 @@ struct Sweep {
   float* expected;
   int64_t* top;
   float* lse;
-  T* grad_outputs;  // The last of Triton's slots.
+  T* grad_outputs;
+  const int64_t* seeds;  // The last of Triton's slots.
   int64_t weight_stride, embedding_stride;
   int steps, hidden, width;
   int blocks, block_rows, tiles, record_size;
 
   explicit Sweep(const Arguments& a)
-      : batch(a.size("batch")), words(a.size("words")), scale_bits(a["scale_bits"]), weight(a.address("weight")),
-        embedding(a.address("embedding")), biases(a.address("biases")), running(a.address("running")),
-        records(a.address("records")), noisy(a.address("noisy")), expected(a.address("expected")),
-        top(a.address("top")), lse(a.address("lse")), grad_outputs(a.address("grad_outputs")),
-        weight_stride(a["weight_stride"]), embedding_stride(a["embedding_stride"]), steps(a.size("steps")),
-        hidden(a.size("hidden")), width(a.size("width")), blocks(a.size("sweep_blocks")),
-        block_rows(a.size("sweep_rows")), tiles(a.size("sweep_tiles")), record_size(a.size("record_size")) {}
+      : batch(a.size("batch")),
+        words(a.size("words")),
+        scale_bits(a["scale_bits"]),
+        weight(a.address("weight")),
+        embedding(a.address("embedding")),
+        biases(a.address("biases")),
+        running(a.address("running")),
+        records(a.address("records")),
+        noisy(a.address("noisy")),
+        expected(a.address("expected")),
+        top(a.address("top")),
+        lse(a.address("lse")),
+        grad_outputs(a.address("grad_outputs")),
+        seeds(a.address("seeds")),
+        weight_stride(a["weight_stride"]),
+        embedding_stride(a["embedding_stride"]),
+        steps(a.size("steps")),
+        hidden(a.size("hidden")),
+        width(a.size("width")),
+        blocks(a.size("sweep_blocks")),
+        block_rows(a.size("sweep_rows")),
+        tiles(a.size("sweep_tiles")),
+        record_size(a.size("record_size")) {}
+
+  // The ways that the vocabulary is split while `count` rows run.
+  AELFAST_INLINE int splits(int count) const { return least(blocks / ceil_div(count, block_rows), tiles); }
 };
 
 // As `with_element`. In float32 a sweep does not stay on chip.
 template <class Function>
 void with_narrow_element(const Arguments& arguments, Function function) {
   with_element(arguments, [&](auto element) {
-    if constexpr (sizeof element == 2) function(element);
-    else throw std::invalid_argument("a rollout takes 16-bit elements");
+    if constexpr (sizeof element == 2)
+      function(element);
+    else
+      throw std::invalid_argument("a rollout takes 16-bit elements");
   });
 }
 
-inline Node sweep_node(const Arguments& a) {
-  return {a.address("sweep"), a.size("sweep_blocks"), 1, a.size("sweep_threads"), a.size("sweep_shared"), 0};
-}
+// A direction's block of arguments on the device.
+template <class Own>
+struct Block {
+  Own own;
+  hopper::Sweep on_hopper{};
+
+  // Triton's kernel if `a` names one.
+  Node sweep_node(const Queue& queue, const Arguments& a) {
+    static_assert(sizeof(Block) <= kMaxArgumentBytes);
+    if (a["sweep"])
+      return {a.address("sweep"), a.size("sweep_blocks"), 1, a.size("sweep_threads"), a.size("sweep_shared")};
+    Node node = hopper::prepare(queue, a, on_hopper);
+    node.offset = reinterpret_cast<char*>(&on_hopper) - reinterpret_cast<char*>(this);
+    return node;
+  }
+};
 
 inline void append_step(std::vector<Node>& nodes, std::initializer_list<Node> kernels, int step) {
   for (const Node& kernel : kernels) nodes.emplace_back(kernel).step = step;
@@ -126,21 +161,27 @@ constexpr int kMergeColumns = 4 * kLanes;
 constexpr int kMergeBytes = kMergeWarps * kMergeColumns * sizeof(float);
 constexpr int kStatistics = 8;  // The floats that end a record.
 
+// The most splits that today's cards make of one block of rows, and of two. A merge of fewer needs fewer registers.
+constexpr int kManySplits = 160, kFewSplits = 72;
+AELFAST_INLINE constexpr int merges_at_once(int splits) { return splits > kFewSplits ? 2 : 3; }
+
 // This block's row's records, laid out as `share` in aelfast/kernels/gpu/tiles.py has it. A merge waits on
-// memory, so it asks for the first kAhead splits all at once, which is all of them on today's cards.
+// memory, so it asks for the first kAhead splits all at once.
+template <int kAhead>
 struct Records {
-  static constexpr int kAhead = 160;
+  static constexpr int kLaneSplits = ceil_div(kAhead, kLanes);
   const float* first;
   int stride, splits, columns;
-  float4 sums_ahead[kAhead / kMergeWarps], statistics_ahead[kAhead / kLanes];
+  float4 sums_ahead[kAhead / kMergeWarps], statistics_ahead[kLaneSplits];
 
   template <class T>
   AELFAST_DEVICE Records(const Sweep<T>& sweep, int count)
-      : first(sweep.records + int64_t{blockIdx.x} * sweep.record_size), stride(count * sweep.record_size),
-        splits(least(sweep.blocks / ceil_div(count, sweep.block_rows), sweep.tiles)),
+      : first(sweep.records + int64_t{blockIdx.x} * sweep.record_size),
+        stride(count * sweep.record_size),
+        splits(sweep.splits(count)),
         columns(sweep.record_size - kStatistics) {
 #pragma unroll
-    for (int i = 0; i < kAhead / kLanes; ++i) statistics_ahead[i] = load(lane() + i * kLanes, columns);
+    for (int i = 0; i < kLaneSplits; ++i) statistics_ahead[i] = load(lane() + i * kLanes, columns);
 #pragma unroll
     for (int i = 0; i < kAhead / kMergeWarps; ++i) sums_ahead[i] = load(warp() + i * kMergeWarps, column());
   }
@@ -155,11 +196,11 @@ struct Records {
   template <class Visit>
   AELFAST_DEVICE void each(Visit visit) const {
 #pragma unroll
-    for (int i = 0; i < kAhead / kLanes; ++i) {
+    for (int i = 0; i < kLaneSplits; ++i) {
       if (lane() + i * kLanes < splits) visit(statistics_ahead[i]);
     }
 #pragma unroll 1
-    for (int split = kAhead + lane(); split < splits; split += kLanes) visit(load(split, columns));
+    for (int split = kLaneSplits * kLanes + lane(); split < splits; split += kLanes) visit(load(split, columns));
   }
 
   // Gives each of the first kMergeColumns threads its column's sum over the splits, each times

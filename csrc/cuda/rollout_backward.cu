@@ -54,19 +54,21 @@ __global__ void __launch_bounds__(kProductThreads, 2)
     sum += products[w * kPartFloats + member * kPartStride + threadIdx.x % kTileRows];
   if (gives_input)
     (step < 0 ? p.grad_first_input[sequence * D + column] : p.sweep.grad_outputs[row * D + column]) = T(sum);
-  else if (step < 0) p.grad_state[sequence * H + column] = T(sum);
-  else p.carried[sequence * H + column] = sum;
+  else if (step < 0)
+    p.grad_state[sequence * H + column] = T(sum);
+  else
+    p.carried[sequence * H + column] = sum;
 }
 
 // Sums a row's records into its state's gradient, and takes that back through the gates.
-template <class T>
-__global__ void __launch_bounds__(kMergeThreads, 2)
+template <class T, int kAhead>
+__global__ void __launch_bounds__(kMergeThreads, merges_at_once(kAhead))
     merge_backward_kernel(const Backward<T>* __restrict__ arguments, int step) {
   const Backward<T> p = *arguments;
   const Sweep<T>& sweep = p.sweep;
   const int count = sweep.running[0];
   if (static_cast<int>(blockIdx.x) >= count) return;
-  const Records records(sweep, count);
+  const Records<kAhead> records(sweep, count);
   const int H = sweep.hidden, unit = blockIdx.y * kMergeColumns + threadIdx.x;
   const int64_t sequence = sweep.running[1 + blockIdx.x], row = step * sweep.batch + sequence;
   const bool writes = threadIdx.x < kMergeColumns && unit < H;
@@ -96,7 +98,6 @@ __global__ void __launch_bounds__(kMergeThreads, 2)
 
 template <class T>
 void run(const Arguments& a) {
-  static_assert(sizeof(Backward<T>) <= kMaxArgumentBytes);
   const Queue queue(a);
   const Sweep<T> sweep(a);
   const int B = sweep.batch, H = sweep.hidden, D = sweep.width;
@@ -118,13 +119,15 @@ void run(const Arguments& a) {
   const int staged = kVectors * to_input.input_stride() * sizeof(T), jobs = to_input.tiles + to_state.tiles + 1;
   const Node feedback =
       make_node(queue, feedback_kernel<T>, ceil_div(B, kVectors), jobs, kProductThreads, kPartsBytes + staged);
-  const Node merge =
-      make_node(queue, merge_backward_kernel<T>, B, ceil_div(H, kMergeColumns), kMergeThreads, kMergeBytes);
-  const Node words = sweep_node(a);
+  const auto merger =
+      sweep.splits(B) > kFewSplits ? merge_backward_kernel<T, kManySplits> : merge_backward_kernel<T, kFewSplits>;
+  const Node merge = make_node(queue, merger, B, ceil_div(H, kMergeColumns), kMergeThreads, kMergeBytes);
+  Block<Backward<T>> block{arguments};
+  const Node words = block.sweep_node(queue, a);
   std::vector<Node> nodes;
   for (int step = sweep.steps - 1; step >= 0; --step) append_step(nodes, {feedback, words, merge}, step);
   append_step(nodes, {feedback}, -1);
-  run_chain(queue, nodes, &arguments, sizeof arguments, a.address("scratch"));
+  run_chain(queue, nodes, &block, sizeof block, a.address("scratch"));
 }
 
 }  // namespace

@@ -69,14 +69,15 @@ __global__ void __launch_bounds__(kProductThreads, 2) cell_kernel(const Forward<
 }
 
 // Joins a row's records by log-sum-exp into the next input, and ends the row at its end word.
-template <class T>
-__global__ void __launch_bounds__(kMergeThreads, 2) merge_kernel(const Forward<T>* __restrict__ arguments, int step) {
+template <class T, int kAhead>
+__global__ void __launch_bounds__(kMergeThreads, merges_at_once(kAhead))
+    merge_kernel(const Forward<T>* __restrict__ arguments, int step) {
   const Forward<T> p = *arguments;
   const Sweep<T>& sweep = p.sweep;
   const int count = sweep.running[0];
   if (static_cast<int>(blockIdx.x) >= count) return;
   const int sequence = sweep.running[1 + blockIdx.x];
-  const Records records(sweep, count);
+  const Records<kAhead> records(sweep, count);
 
   float peak = -INFINITY, mass = 0.0f;
   records.each([&](float4 own) { peak = fmaxf(peak, own.x); });
@@ -107,7 +108,6 @@ __global__ void __launch_bounds__(kMergeThreads, 2) merge_kernel(const Forward<T
 
 template <class T>
 void run(const Arguments& a) {
-  static_assert(sizeof(Forward<T>) <= kMaxArgumentBytes);
   const Queue queue(a);
   const Sweep<T> sweep(a);
   const int B = sweep.batch, H = sweep.hidden, D = sweep.width;
@@ -132,11 +132,13 @@ void run(const Arguments& a) {
   const int staged = kVectors * (of_input.input_stride() + of_state.input_stride()) * sizeof(T);
   const Node cell = make_node(queue, cell_kernel<T>, ceil_div(B, kVectors), of_state.tiles + 1, kProductThreads,
                               kPartsBytes + staged);
-  const Node merge = make_node(queue, merge_kernel<T>, B, ceil_div(D, kMergeColumns), kMergeThreads, kMergeBytes);
-  const Node words = sweep_node(a);
+  const auto merger = sweep.splits(B) > kFewSplits ? merge_kernel<T, kManySplits> : merge_kernel<T, kFewSplits>;
+  const Node merge = make_node(queue, merger, B, ceil_div(D, kMergeColumns), kMergeThreads, kMergeBytes);
+  Block<Forward<T>> block{arguments};
+  const Node words = block.sweep_node(queue, a);
   std::vector<Node> nodes;
   for (int step = 0; step < sweep.steps; ++step) append_step(nodes, {cell, words, merge}, step);
-  run_chain(queue, nodes, &arguments, sizeof arguments, a.address("scratch"));
+  run_chain(queue, nodes, &block, sizeof block, a.address("scratch"));
 }
 
 }  // namespace

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 import aelfast
 from aelfast import kernels
 from aelfast.kernels import reference
-from aelfast.kernels.interface import Attention, Cell, Options, Tables
+from aelfast.kernels.interface import PLAIN, Attention, Cell, Tables
 from aelfast.ops._options import gumbel_seeds, options_of
 from aelfast.ops.rollout import rollout
 from aelfast.ops.scan import scan
@@ -158,15 +158,15 @@ def rollout_inputs(batch, steps, words, hidden, width, dtype, device, shape="lon
     return inputs, normal(steps, batch, hidden, like=state, scale=0.3)
 
 
-def run_rollout(inputs, noise, lengths, hard=False, end_id=-1, scale=1.0):
+def run_rollout(inputs, noise, lengths, hard=False, end_id=-1, options=PLAIN):
     return rollout(
-        *inputs[:2], Cell(*inputs[2:6]), Tables(*inputs[6:], Options(scale)), noise, lengths, hard, end_id
+        *inputs[:2], Cell(*inputs[2:6]), Tables(*inputs[6:], options), noise, lengths, hard, end_id
     )
 
 
-def check_rollout(inputs, noise, lengths, hard=False, end_id=-1, scale=1.0):
+def check_rollout(inputs, noise, lengths, hard=False, end_id=-1, options=PLAIN):
     """Near-ties may fall either way, so the formula follows our words, and judges them by their scores."""
-    _, words, ran = run_rollout(inputs, noise, lengths, hard, end_id, scale)
+    _, words, ran = run_rollout(inputs, noise, lengths, hard, end_id, options)
     steps = torch.arange(len(noise), device=noise.device)[:, None]
     running = steps < ran
     assert ran.equal(torch.where((words == end_id) & running, steps + 1, lengths).amin(0))
@@ -176,7 +176,7 @@ def check_rollout(inputs, noise, lengths, hard=False, end_id=-1, scale=1.0):
         weight, embedding, bias = parameters[4:]
 
         def embed(hidden, step):
-            logits = reference.logits(hidden, weight, bias, Options(scale))
+            logits = reference.logits(hidden, weight, bias, options.of_rows(step))
             if hidden.dtype == torch.float64:
                 regret = logits.amax(1) - logits.gather(1, words[step, :, None])[:, 0]
                 assert (regret[running[step]] <= 8 * torch.finfo(noise.dtype).eps * logits.abs().max()).all()
@@ -187,6 +187,6 @@ def check_rollout(inputs, noise, lengths, hard=False, end_id=-1, scale=1.0):
         return reference.rollout(first_input, state, cell, embed, noise.to(state.dtype), ran, -1)[0]
 
     check_against_formula(
-        lambda *leaves: run_rollout(leaves, noise, lengths, hard, end_id, scale)[0], formula, inputs
+        lambda *leaves: run_rollout(leaves, noise, lengths, hard, end_id, options)[0], formula, inputs
     )
     return ran

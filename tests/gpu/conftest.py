@@ -23,6 +23,7 @@ def device(request):
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         yield torch.device(request.param)
     torch.set_deterministic_debug_mode("default")
+    torch.cuda.empty_cache()  # Several workers share the card.
 
 
 @pytest.fixture

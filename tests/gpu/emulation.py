@@ -26,7 +26,7 @@ if BUILD != "triton":  # Before the package can load the real module.
 import triton  # noqa: E402
 
 from aelfast import kernels  # noqa: E402
-from aelfast.kernels.gpu import launch, tilings  # noqa: E402
+from aelfast.kernels.gpu import health, launch, tilings  # noqa: E402
 from tests.gpu.compiler import Driver, send_the_cpu_to_triton  # noqa: E402
 
 CARD = tilings.Card((9, 0), 3, 227 * 1024)  # An H100 with few processors, so that small shapes fill it.
@@ -91,5 +91,5 @@ def install():
     if BUILD != "triton":
         from aelfast.kernels.gpu import extension, recurrences
 
-        extension.queue, kernels._works = queue, lambda part, device: True
+        extension.queue, kernels._works = queue, lambda part, device: part != health.HOPPER
         kernels.recurrences = lambda device: recurrences

@@ -190,6 +190,8 @@ def stub_launches(patch, launches):
     patch.setattr(triton.runtime.driver, "_active", driver)
     patch.setattr(launch, "load", load)
     patch.setattr(extension, "call", call)
+    patch.setattr(kernels, "target_weigher", lambda hidden: None)  # These two have no twins.
+    patch.setattr(kernels, "_triton_scales", lambda tensor, factor: False)
     gpu = kernels._gpu
     patch.setattr(kernels, "_gpu", lambda name: Twin(gpu(name)))
 

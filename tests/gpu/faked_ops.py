@@ -129,6 +129,7 @@ def test_a_part_that_failed_its_check_is_not_used(kind, part):
         health.SWEEPS: ("merge", "rollout"),
         health.SCAN: ("scan", "rollout"),
         health.ROLLOUT: "rollout",
+        health.HOPPER: "hopper",
     }
     assert not [name for name in gpu.launches if name.startswith(barred[part])]
 

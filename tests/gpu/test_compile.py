@@ -64,7 +64,7 @@ class Case(NamedTuple):
                         -1,
                         [torch.int64],
                         (0,),
-                        (DTYPES[dtype], backward, *constants),
+                        (DTYPES[dtype], backward, False, *constants),
                         plan.warps,
                     )
 

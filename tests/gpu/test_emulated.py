@@ -16,7 +16,16 @@ SANITIZERS = {"address,undefined": "libasan.so", "thread": "libtsan.so"}
 
 def compile_all(sources, folder, *flags):
     # Kernels reinterpret shared memory, which nvcc allows.
-    common = ["-std=c++17", "-fPIC", "-fno-strict-aliasing", f"-I{HERE / 'host'}", "-x", "c++", "-c"]
+    common = [
+        "-std=c++17",
+        "-fPIC",
+        "-fno-strict-aliasing",
+        "-Wno-psabi",
+        f"-I{HERE / 'host'}",
+        "-x",
+        "c++",
+        "-c",
+    ]
 
     def compile_one(source):
         subprocess.run(["g++", *common, *flags, source, "-o", folder / f"{source.stem}.o"], check=True)
@@ -34,10 +43,11 @@ def build_plain(folder):
     )
 
 
-def build_for_host(plain, sanitizer, folder):
+def build_for_host(plain, sanitizer, folder, with_hopper=False):
     """The environment in which tests take the sanitized build for the CUDA module."""
     flags = f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all"
     objects = compile_all(CUDA.glob("*.cu"), folder, "-O1", "-g1", *flags)
+    objects += compile_all(CUDA.glob("hopper/*.cu"), folder, *(("-O1", "-g1", *flags) if with_hopper else ()))
     subprocess.run(["g++", "-shared", *flags, *plain, *objects, "-o", folder / "_cuda.so"], check=True)
     # The sanitizer can only wrap exceptions if the C++ library is there when it starts.
     names = SANITIZERS[sanitizer], "libstdc++.so"
@@ -57,19 +67,26 @@ def runs(request, tmp_path_factory):
     """The selected runs, started together so that they share the cores."""
     items = [item for item in request.session.items if item.path == request.path]
     wanted = {item.callspec.params["name"] for item in items}
-    plain = build_plain(tmp_path_factory.mktemp("host")) if wanted & set(SANITIZERS) else []
+    plain = build_plain(tmp_path_factory.mktemp("host")) if wanted & {*SANITIZERS, "hopper"} else []
 
     def run(name, folder):
+        if name == "hopper":
+            return run_tests(
+                ["test_hopper.py"], "-xs", **build_for_host(plain, "address,undefined", folder, True)
+            )
         if name in SANITIZERS:
             files = ["test_recurrences.py", *(["test_health.py"] if name != "thread" else [])]
             return run_tests(files, "-xs", **build_for_host(plain, name, folder))
-        return run_tests([f"test_{name}.py"], "-x", AELFAST_EMULATE="triton")
+        files = [f"test_{name}.py", *(["test_around_loss.py"] if name == "sweeps" else [])]
+        return run_tests(files, "-x", AELFAST_EMULATE="triton")
 
     with ThreadPoolExecutor() as pool:
         yield {name: pool.submit(run, name, tmp_path_factory.mktemp("run")) for name in wanted}
 
 
-@pytest.mark.parametrize("name", ["sweeps", "adam", "decoding", *SANITIZERS])
+@pytest.mark.parametrize(
+    "name", ["sweeps", "adam", "decoding", *SANITIZERS, pytest.param("hopper", marks=pytest.mark.wide)]
+)
 def test_emulated(runs, name):
     result = runs[name].result()
     assert_passed(result)

@@ -131,7 +131,7 @@ def step_errors(simulating, name, batch, **options):
             reachable[:] = *staged[:3], running, records, hidden, expected.float(), top, lse, grad
             scale = struct.unpack("i", struct.pack("f", 1))[0]
             slots = torch.tensor([batch, 331, scale, *(each.data_ptr() for each in reachable)])
-            constants = DTYPES[BF16], backward, *sweeps.soft_constants(staged, plan)
+            constants = DTYPES[BF16], backward, False, *sweeps.soft_constants(staged, plan)
             launch.launch(rollout_sweep, plan.grid, (slots,), (0,), constants, plan.warps)
             splits = plan.grid[0] // -(-rows // plan.tiles[0])
             if backward:

@@ -8,6 +8,7 @@ from torch import nn
 
 from aelfast import kernels
 from aelfast.kernels.gpu import tilings
+from aelfast.kernels.interface import Options
 from aelfast.nn import AELDecoder
 from aelfast.ops.linear import linear
 from tests.accuracy import check_against_formula, with_gradients
@@ -94,8 +95,15 @@ def test_scan_takes_any_strides_and_keeps_a_nan_in_its_sequence(device):
 def test_rollout_with_lengths_and_an_end_word(device, dtype, hard):
     inputs, noise = rollout_inputs(11, 3, 150, 21, 35, dtype, device)
     lengths = torch.tensor([3, 0, 2, 3, 3, 1, 3, 3, 0, 3, 2], device=device)
-    ran = check_rollout(inputs, noise, lengths, hard, end_id=0, scale=1.5)
+    ran = check_rollout(inputs, noise, lengths, hard, end_id=0, options=Options(1.5))
     assert (ran < lengths).any() and (ran == 3).any()
+
+
+def test_rollout_with_gumbel_noise(device):
+    inputs, noise = rollout_inputs(5, 3, 90, 20, 12, torch.bfloat16, device)
+    options = Options(0.8, seeds=torch.randint(2**62, (3, 5)).to(device))
+    assert kernels.takes_rollout(device, torch.bfloat16, 20, 12, options)
+    check_rollout(inputs, noise, torch.tensor([3, 1, 0, 3, 2], device=device), True, options=options)
 
 
 def test_rollout_at_the_papers_widths(device):

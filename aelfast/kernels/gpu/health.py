@@ -25,11 +25,14 @@ Pairs = Iterator[tuple[Any, Tensor]]  # What a kernel gave, and what it should h
 
 FAULTS: dict[tuple[str, int], str | None] = {}  # By part and device.
 _CHECKING = threading.Lock()
+_TRIAL = threading.local()  # In a thread that tries a part, its name.
 
 
 def works(part: str, device: int) -> bool:
     """Whether one of `PARTS` is right on `device`. It is not used before that is known."""
     if (part, device) not in FAULTS:
+        if hasattr(_TRIAL, "part"):  # One part is tried at a time, beside those that have passed.
+            return bool(part == _TRIAL.part)
         if torch.cuda.is_current_stream_capturing():
             return False
         # A new thread has none of the caller's state: autocast, tracers, hooks, grad mode or stream.
@@ -43,6 +46,7 @@ def works(part: str, device: int) -> bool:
 
 
 def _fault(part: str, device: int) -> str | None:
+    _TRIAL.part = part
     try:
         with _waiting_allowed():
             pairs = PARTS[part](_Inputs(torch.device("cuda", device)))
@@ -81,14 +85,16 @@ class _Inputs:
         return Tables(self.layer(WORDS, HIDDEN), self.normal(WORDS, WIDTH), self.normal(WORDS))
 
 
-def _exact(formula: Callable[..., Tensor], inputs: Sequence[Any], grad: Tensor) -> Sequence[Tensor]:
-    """The result, and the gradient of the first input."""
-    first, *rest, grad = (each.cpu().double() for each in (*inputs, grad))
-    result = formula(first.requires_grad_(), *rest)
-    return result, *torch.autograd.grad(result, first, grad)
+def _exact(
+    formula: Callable[..., Tensor], inputs: Sequence[Any], grad: Tensor, wanted: int = 1
+) -> Sequence[Tensor]:
+    """The result, and the gradients of the first `wanted` inputs."""
+    *leaves, grad = (each.cpu().double() for each in (*inputs, grad))
+    result = formula(*(leaf.requires_grad_(place < wanted) for place, leaf in enumerate(leaves)))
+    return result, *torch.autograd.grad(result, leaves[:wanted], grad)
 
 
-def _sweeps(new: _Inputs) -> Pairs:
+def _sweeps(new: _Inputs, loss_width: int = TOO_WIDE) -> Pairs:
     from aelfast.kernels.gpu import sweeps
 
     hidden, tables, grad = new.normal(ROWS, HIDDEN), new.tables(), new.normal(ROWS, WIDTH)
@@ -99,16 +105,13 @@ def _sweeps(new: _Inputs) -> Pairs:
     )
     yield from zip(found, _exact(reference.approximate_embedding, (hidden, *tables[:3]), grad), strict=True)
 
-    inputs, weights = (
-        (new.normal(ROWS, TOO_WIDE), new.layer(WORDS, TOO_WIDE), tables.bias),
-        grad[:, 0].float(),
-    )
-    target = torch.arange(ROWS)
+    inputs = new.normal(ROWS, loss_width), new.layer(WORDS, loss_width), tables.bias
+    target, weights = torch.arange(ROWS), grad[:, 0].float()
     loss, _, gradients = sweeps.cross_entropy(
-        *inputs, PLAIN, target.to(new.device), weights, 0.0, [True, False, False]
+        *inputs, PLAIN, target.to(new.device), weights, 0.0, [True, True, False]
     )
     formula = partial(reference.cross_entropy, target=target, smoothing=0.0)
-    yield from zip((loss, gradients[0]), _exact(formula, inputs, weights), strict=True)
+    yield from zip((loss, *gradients[:2]), _exact(formula, inputs, weights, 2), strict=True)
 
 
 def _scan(new: _Inputs) -> Pairs:
@@ -153,5 +156,15 @@ def _rollout(new: _Inputs) -> Pairs:
     yield from zip((trace.outputs, back.state), exact, strict=True)
 
 
-SWEEPS, SCAN, ROLLOUT = "Triton kernels", "CUDA kernels", "fused rollout"
-PARTS = {SWEEPS: _sweeps, SCAN: _scan, ROLLOUT: _rollout}
+def _hopper(new: _Inputs) -> Pairs:
+    yield from _sweeps(new, HIDDEN)
+    yield from _rollout(new)
+
+
+SWEEPS, SCAN, ROLLOUT, HOPPER = "Triton kernels", "CUDA kernels", "fused rollout", "Hopper kernels"
+PARTS: dict[str, Callable[[_Inputs], Pairs]] = {
+    SWEEPS: _sweeps,
+    SCAN: _scan,
+    ROLLOUT: _rollout,
+    HOPPER: _hopper,
+}

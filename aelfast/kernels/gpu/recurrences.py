@@ -3,7 +3,6 @@
 A GPU has no packs, so `pack` is always empty.
 """
 
-import struct
 from collections.abc import Sequence
 from typing import Any
 
@@ -168,18 +167,28 @@ def _scan_arguments(
 
 
 def _sweep_arguments(tables: Tables, trace: Trace, backward: bool) -> dict[str, Any]:
-    """Triton's kernel for one step, the tables as it reads them, and its working memory."""
-    from aelfast.kernels.gpu import launch, sweeps, tilings
+    """The sweep of one step, the tables as it reads them, and its working memory."""
+    from aelfast.kernels.gpu import hopper, launch, sweeps, tilings
     from aelfast.kernels.gpu.rollout import rollout_sweep
     from aelfast.kernels.gpu.tiles import DTYPES, record_floats
+    from aelfast.kernels.gpu.transform import seeds_of
 
     like = trace.states
     (steps, batch, hidden), (words, width), dtype = like.shape, tables.embedding.shape, like.dtype
     plan = tilings.soft_plan(dtype, like.get_device(), hidden, width, batch, words, backward)
     assert plan, "`kernels.takes_rollout` accepts only what stays on chip"
-    weight, embedding, biases, (scale, *_) = tables = sweeps.stage(tables, dtype, plan)
-    constants = DTYPES[dtype], backward, *sweeps.soft_constants(tables, plan)
-    sweep = launch.load(rollout_sweep, like.get_device(), [torch.int64], (0,), constants, plan.warps)
+    weight, embedding, biases, options = tables = sweeps.stage(tables, dtype, plan)
+    kind = hopper.Kind.EMBEDDING_BACKWARD if backward else hopper.Kind.EMBEDDING
+    if faster := hopper.plan(kind, like[0], tables):
+        plan, kernel = faster, {"sweep": 0, "kind": kind, "rows": trace.noisy, "rows_stride": hidden}
+    else:
+        constants = DTYPES[dtype], backward, options.seeds is not None, *sweeps.soft_constants(tables, plan)
+        sweep = launch.load(rollout_sweep, like.get_device(), [torch.int64], (0,), constants, plan.warps)
+        kernel = {
+            "sweep": sweep.function,
+            "sweep_threads": 32 * plan.warps,
+            "sweep_shared": sweep.metadata.shared,
+        }
     blocks, held, size = plan.grid[0], plan.tiles[0], record_floats(hidden if backward else width)
     return {
         "steps": steps,
@@ -192,10 +201,9 @@ def _sweep_arguments(tables: Tables, trace: Trace, backward: bool) -> dict[str, 
         "embedding": embedding,
         "embedding_stride": embedding.stride(0),
         "biases": biases,
-        "scale_bits": struct.unpack("i", struct.pack("f", scale))[0],
-        "sweep": sweep.function,
-        "sweep_threads": 32 * plan.warps,
-        "sweep_shared": sweep.metadata.shared,
+        "scale_bits": hopper.float_bits(options.scale),
+        "seeds": seeds_of(options),
+        **kernel,
         "sweep_blocks": blocks,
         "sweep_rows": held,
         "sweep_tiles": -(-words // plan.tiles[1]),

@@ -12,7 +12,7 @@ from aelfast.kernels.gpu.tiles import address
 
 @triton.jit
 def rollout_sweep(
-    arguments, step, DTYPE: tl.constexpr, BACKWARD: tl.constexpr,
+    arguments, step, DTYPE: tl.constexpr, BACKWARD: tl.constexpr, GUMBEL: tl.constexpr,
     H: tl.constexpr, D: tl.constexpr, W_STRIDE: tl.constexpr, E_STRIDE: tl.constexpr,
     ROWS: tl.constexpr, WORDS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
@@ -25,6 +25,7 @@ def rollout_sweep(
     running = address(arguments + 6, tl.int32)
     records = arguments + 7
     hidden = address(arguments + 8, DTYPE) + first_row * H
+    seeds = address(arguments + 13, tl.int64) + first_row if GUMBEL else None
     rows, order = tl.load(running), running + 1
     tl.assume(rows >= 0)
     tl.assume(words > 0)
@@ -35,11 +36,11 @@ def rollout_sweep(
         lse = address(arguments + 11, tl.float32) + first_row
         grad = address(arguments + 12, DTYPE) + first_row * D
         backward_sweep(
-            hidden, weight, embedding, biases, None, grad, expected, top, lse, order, records, rows, words,
+            hidden, weight, embedding, biases, seeds, grad, expected, top, lse, order, records, rows, words,
             scale, None, 1 - step % 2, H, D, W_STRIDE, E_STRIDE, ROWS, WORDS, STAGES,
         )  # fmt: skip
     else:
         forward_sweep(
-            hidden, weight, embedding, biases, None, None, order, records, rows, words, scale, None,
+            hidden, weight, embedding, biases, seeds, None, order, records, rows, words, scale, None,
             step % 2, H, D, W_STRIDE, E_STRIDE, ROWS, WORDS, STAGES,
         )  # fmt: skip

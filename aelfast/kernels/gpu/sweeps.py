@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from aelfast.kernels import chunked
-from aelfast.kernels.gpu import blocked, choose, entropy, merge, table, tilings
+from aelfast.kernels.gpu import blocked, choose, entropy, hopper, merge, table, tilings
 from aelfast.kernels.gpu.backward import backward_sweep
 from aelfast.kernels.gpu.forward import forward_sweep
 from aelfast.kernels.gpu.launch import dense, floats, launch, streamable
@@ -27,6 +27,8 @@ def soft_embed(hidden: Tensor, tables: Tables) -> Soft:
     if plan is None:
         return blocked.soft_embed(hidden, tables)
     weight, embedding, biases, options = tables = stage(tables, hidden.dtype, plan)
+    if faster := hopper.plan(hopper.Kind.EMBEDDING, hidden, tables):
+        return merge.soft(hopper.soft(faster, hidden, tables), faster.splits, hidden, embedding)
     rows, (words, width) = hidden.shape[0], embedding.shape
     records = floats(hidden, plan.splits * rows * record_floats(width))
     launch(
@@ -51,13 +53,17 @@ def soft_embed_backward(
     grad_hidden = hidden.new_empty(rows, width) if for_hidden else None
     terms = empty_terms(hidden, SOFT_WEIGHT.value) if for_weight or for_bias else None
     if for_hidden or terms is not None:
-        records = floats(hidden, plan.splits * rows * record_floats(width))
-        # Descending, it starts on the words that the forward sweep left in L2.
-        launch(
-            backward_sweep, plan.grid,
-            (hidden, weight, embedding, biases, seeds_of(options), grad, expected, top, lse, None, records),
-            (rows, words, *numbers, 1), soft_constants(staged, plan), plan.warps,
-        )  # fmt: skip
+        if faster := hopper.plan(hopper.Kind.EMBEDDING_BACKWARD, hidden, staged):
+            plan, soft = faster, Soft(expected, soft.offset, top, lse)
+            records = hopper.soft_backward(plan, hidden, staged, soft, grad)
+        else:
+            records, seeds = floats(hidden, plan.splits * rows * record_floats(width)), seeds_of(options)
+            # Descending, it starts on the words that the forward sweep left in L2.
+            launch(
+                backward_sweep, plan.grid,
+                (hidden, weight, embedding, biases, seeds, grad, expected, top, lse, None, records),
+                (rows, words, *numbers, 1), soft_constants(staged, plan), plan.warps,
+            )  # fmt: skip
         merge.run(
             merge.merge_backward, rows, plan.splits, width,
             (records, hidden, weight, biases, top, lse, grad_hidden, terms), numbers, (weight.stride(0),),
@@ -98,11 +104,15 @@ def cross_entropy(
         return blocked.cross_entropy(hidden, tables, target, row_weight, smoothing, needs, weight_dtype)
 
     weight, biases = _stage_table(weight, hidden.dtype, plan), stage_bias(bias, weight, options.scale)
-    records = floats(hidden, plan.splits * rows * record_floats(summed))
-    launch(
-        forward_sweep, plan.grid, (hidden, weight, None, biases, None, target, None, records),
-        (rows, words, *numbers, 0), (width, summed, weight.stride(0), 0, *plan.tiles), plan.warps,
-    )  # fmt: skip
+    staged = Tables(weight, weight, biases, options)
+    if for_hidden and (faster := hopper.plan(hopper.Kind.LOSS, hidden, staged)):
+        plan, records = faster, hopper.loss(faster, hidden, staged, target)
+    else:
+        records = floats(hidden, plan.splits * rows * record_floats(summed))
+        launch(
+            forward_sweep, plan.grid, (hidden, weight, None, biases, None, target, None, records),
+            (rows, words, *numbers, 0), (width, summed, weight.stride(0), 0, *plan.tiles), plan.warps,
+        )  # fmt: skip
     loss, lse = floats(hidden, rows), floats(hidden, rows)
     grad_hidden = floats(hidden, rows, width) if for_hidden else None
     terms = empty_terms(hidden, LOSS_WEIGHT.value) if for_weight or for_bias else None
@@ -115,7 +125,7 @@ def cross_entropy(
     grad_weight = grad_bias = None
     if terms is not None:
         grad_weight, _, grad_bias = table.gradients(
-            LOSS_WEIGHT.value, hidden, Tables(weight, weight, biases, options), None, terms,
+            LOSS_WEIGHT.value, hidden, staged, None, terms,
             (weight_dtype if for_weight else None, None, torch.float32 if for_bias else None),
             smoothing / words,
         )  # fmt: skip

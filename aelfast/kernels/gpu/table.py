@@ -9,10 +9,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from aelfast.kernels.gpu import tilings
+from aelfast.kernels.gpu import hopper, tilings
 from aelfast.kernels.gpu.launch import floats, launch, streamable
 from aelfast.kernels.gpu.matrices import inner, open_tile, store_sums, streamed_width, zero_sums
-from aelfast.kernels.gpu.terms import SOFT_EMBEDDING, SOFT_WEIGHT, logit_gradients, open_terms, term_count
+from aelfast.kernels.gpu.terms import (
+    LOSS_WEIGHT,
+    SOFT_EMBEDDING,
+    SOFT_WEIGHT,
+    logit_gradients,
+    open_terms,
+    term_count,
+)
 from aelfast.kernels.gpu.tiles import add_gradients, first_unit, share
 from aelfast.kernels.gpu.transform import numbers_of, seeds_of, transform
 from aelfast.kernels.interface import FEW_ROWS, Gradients, Tables
@@ -54,11 +61,16 @@ def gradients(
         return hidden.new_empty(shape, dtype=dtypes[index]) if splits == 1 else floats(hidden, splits, *shape)
 
     def sweep(kind: int, *indices: int | None) -> list[Tensor | None]:
-        plan = _plan(kind, hidden, staged)
+        for_hopper = kind == LOSS_WEIGHT.value and dtypes[0] in (torch.bfloat16, torch.float32)
+        faster = hopper.plan(hopper.Kind.LOSS_WEIGHT, hidden, staged) if for_hopper else None
+        plan = faster or _plan(kind, hidden, staged)
         assert plan, "`fits` accepts only what stays on chip"
         found = [allocate(index, plan.splits) for index in indices]
-        constants = kind, hidden_width, width, *strides, *plan.tiles
-        launch(table_sweep, plan.grid, (*operands, *found), numbers, constants, plan.warps)
+        if faster:
+            hopper.loss_weight(faster, hidden, staged, terms, spread, *found)
+        else:
+            constants = kind, hidden_width, width, *strides, *plan.tiles
+            launch(table_sweep, plan.grid, (*operands, *found), numbers, constants, plan.warps)
         return [
             each if each is None or index is None or plan.splits == 1 else each.sum(0).to(dtypes[index])
             for each, index in zip(found, indices, strict=True)

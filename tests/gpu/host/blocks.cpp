@@ -6,6 +6,7 @@
 #include <sys/mman.h>
 #include <ucontext.h>
 
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 
@@ -20,14 +21,14 @@ WEAK void __sanitizer_start_switch_fiber(void**, const void*, size_t);
 WEAK void __sanitizer_finish_switch_fiber(void*, const void**, size_t*);
 }
 
-dim3 threadIdx(0, 0, 0), blockIdx, blockDim;
+dim3 threadIdx(0, 0, 0), blockIdx, blockDim, gridDim;
 
 namespace host {
 namespace {
 
 constexpr int kLanes = 32, kMaxThreads = 512;
 constexpr size_t kStackBytes = 64 << 10;
-enum Wait { kNothing, kWarp, kBarrier, kDone };
+enum Wait { kNothing, kWarp, kBarrier, kCondition, kDone };
 
 struct Fiber {
   ucontext_t context;
@@ -36,6 +37,7 @@ struct Fiber {
   void* tsan = nullptr;
   Wait wait = kNothing;
   int collectives = 0;
+  const std::function<bool()>* ready = nullptr;
 };
 
 // Two pools, which blocks take in turn: a fiber's own past is always ordered before it.
@@ -46,7 +48,8 @@ struct {
   const std::function<void()>* body;
   int pool, barriers;
   char* shared;
-  unsigned offers[2][kLanes][6];  // Twice, since a lane may reach the next collective before others leave this.
+  // Twice, since a lane may reach the next collective before others leave this.
+  unsigned offers[kMaxThreads / kLanes][2][kLanes][6];
 } block;
 
 void acquire(void* point) {
@@ -58,8 +61,10 @@ void release(void* point) {
 
 void arrive() {
   if (!__sanitizer_finish_switch_fiber) return;
-  if (current == &scheduler) __sanitizer_finish_switch_fiber(nullptr, nullptr, nullptr);
-  else __sanitizer_finish_switch_fiber(nullptr, &scheduler.stack, &scheduler.stack_bytes);
+  if (current == &scheduler)
+    __sanitizer_finish_switch_fiber(nullptr, nullptr, nullptr);
+  else
+    __sanitizer_finish_switch_fiber(nullptr, &scheduler.stack, &scheduler.stack_bytes);
 }
 
 void switch_to(Fiber& next) {
@@ -100,44 +105,40 @@ void start(Fiber& fiber) {
   makecontext(&fiber.context, serve, 0);
 }
 
-[[noreturn]] void fail(const char* reason) {
-  std::fprintf(stderr, "block (%u, %u): %s\n", blockIdx.x, blockIdx.y, reason);
-  std::abort();
-}
-
-// Runs a warp until all its lanes are at a barrier or done.
-void run_warp(int first, int count) {
+// Runs a warp until all its lanes are at a barrier, wait for other warps or are done. Says whether any ran.
+bool run_warp(int first, int count) {
   Fiber* lanes = pools[block.pool] + first;
-  for (int gathered = kLanes; gathered > 0;) {
-    if (gathered != kLanes) fail("only part of a warp reached a collective");
-    gathered = 0;
+  for (bool ran = false;; ran = true) {
+    int gathered = 0, resumed = 0;
     for (int lane = 0; lane < count; ++lane) {
+      Fiber& fiber = lanes[lane];
       threadIdx.x = first + lane;
-      if (lanes[lane].wait != kDone) switch_to(lanes[lane]);
-      gathered += lanes[lane].wait == kWarp;
+      if (fiber.wait == kNothing || (fiber.wait == kCondition && (*fiber.ready)())) switch_to(fiber), ++resumed;
+      gathered += fiber.wait == kWarp;
     }
+    for (int lane = 0; lane < count && gathered == kLanes; ++lane) lanes[lane].wait = kNothing;
+    if (resumed == 0) return ran;
   }
 }
 
 void run_block(int threads) {
   Fiber* fibers = pools[block.pool];
+  const auto count = [&](Wait wait) {
+    return std::count_if(fibers, fibers + threads, [&](const Fiber& fiber) { return fiber.wait == wait; });
+  };
   for (int i = 0; i < threads; ++i) fibers[i].wait = kNothing, fibers[i].collectives = 0;
-  for (int waiting = threads; waiting > 0; ++block.barriers) {
-    if (waiting != threads) fail("only part of a block reached a barrier");
-    for (int first = 0; first < threads; first += kLanes) run_warp(first, std::min(kLanes, threads - first));
-    waiting = 0;
-    for (int i = 0; i < threads; ++i) waiting += fibers[i].wait == kBarrier;
+  while (count(kDone) < threads) {
+    bool ran = false;
+    for (int first = 0; first < threads; first += kLanes) ran |= run_warp(first, std::min(kLanes, threads - first));
+    if (count(kBarrier) == threads) {
+      for (int i = 0; i < threads; ++i) fibers[i].wait = kNothing;
+      ++block.barriers;
+    } else if (!ran) {
+      fail(count(kWarp)      ? "only part of a warp reached a collective"
+           : count(kBarrier) ? "only part of a block reached a barrier"
+                             : "a deadlock");
+    }
   }
-}
-
-// Every lane's six words, once all have offered theirs.
-const unsigned (*exchange(unsigned a, unsigned b = 0, unsigned c = 0, unsigned d = 0, unsigned e = 0,
-                          unsigned f = 0))[6] {
-  auto* offers = block.offers[current->collectives++ % 2];
-  unsigned* own = offers[threadIdx.x % kLanes];
-  own[0] = a, own[1] = b, own[2] = c, own[3] = d, own[4] = e, own[5] = f;
-  wait_for(kWarp);
-  return offers;
 }
 
 float word_product(Operands operands, unsigned a, unsigned b) {
@@ -150,6 +151,24 @@ float word_product(Operands operands, unsigned a, unsigned b) {
 
 }  // namespace
 
+void fail(const char* reason) {
+  std::fprintf(stderr, "block (%u, %u): %s\n", blockIdx.x, blockIdx.y, reason);
+  std::abort();
+}
+
+void wait_until(const std::function<bool()>& ready) {
+  current->ready = &ready;
+  if (!ready()) wait_for(kCondition);
+}
+
+const unsigned (*exchange(unsigned a, unsigned b, unsigned c, unsigned d, unsigned e, unsigned f))[6] {
+  auto* offers = block.offers[threadIdx.x / kLanes][current->collectives++ % 2];
+  unsigned* own = offers[threadIdx.x % kLanes];
+  own[0] = a, own[1] = b, own[2] = c, own[3] = d, own[4] = e, own[5] = f;
+  wait_for(kWarp);
+  return offers;
+}
+
 char* shared_memory() { return block.shared; }
 
 void barrier() {
@@ -159,10 +178,7 @@ void barrier() {
   acquire(point);
 }
 
-unsigned shuffle_xor(unsigned value, int distance) {
-  const auto* offers = exchange(value);
-  return offers[(threadIdx.x % kLanes) ^ distance][0];
-}
+unsigned shuffle(unsigned value, int lane) { return exchange(value)[lane % kLanes][0]; }
 
 unsigned ballot(bool vote) {
   const auto* offers = exchange(vote);
@@ -191,7 +207,7 @@ void run_grid(const cudaLaunchConfig_t& config, const std::function<void()>& bod
   const int threads = config.blockDim.x;
   if (threads > kMaxThreads) fail("more threads than the pools have");
   if (__tsan_get_current_fiber) scheduler.tsan = __tsan_get_current_fiber();
-  block.body = &body, blockDim = config.blockDim;
+  block.body = &body, blockDim = config.blockDim, gridDim = config.gridDim;
   for (Fiber* pool : pools) {
     for (int i = 0; i < threads; ++i) {
       if (pool[i].stack == nullptr) start(pool[i]);

@@ -19,6 +19,12 @@ struct dim3 {
   unsigned x, y, z;
   dim3(unsigned x = 1, unsigned y = 1, unsigned z = 1) : x(x), y(y), z(z) {}
 };
+struct alignas(8) uint2 {
+  unsigned x, y;
+};
+struct alignas(8) float2 {
+  float x, y;
+};
 struct alignas(16) uint4 {
   unsigned x, y, z, w;
 };
@@ -62,18 +68,24 @@ enum Operands { kTf32, kBFloat16, kFloat16 };
 char* shared_memory();
 void barrier();
 // Collectives over a whole warp. Like the real ones, they do not order memory.
-unsigned shuffle_xor(unsigned value, int distance);
+unsigned shuffle(unsigned value, int lane);
 unsigned ballot(bool vote);
 void mma(Operands operands, float* sums, uint4 a, unsigned b0, unsigned b1);
 }  // namespace host
 
-extern dim3 threadIdx, blockIdx, blockDim;
+extern dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 inline void __syncthreads() { host::barrier(); }
 inline unsigned __ballot_sync(unsigned, bool vote) { return host::ballot(vote); }
+inline bool __any_sync(unsigned, bool vote) { return host::ballot(vote); }
+inline void __syncwarp() { host::ballot(false); }
 template <class V>
-V __shfl_xor_sync(unsigned, V value, int distance) {
-  return bit_cast<V>(host::shuffle_xor(bit_cast<unsigned>(value), distance));
+V __shfl_sync(unsigned, V value, int lane) {
+  return bit_cast<V>(host::shuffle(bit_cast<unsigned>(value), lane));
+}
+template <class V>
+V __shfl_xor_sync(unsigned mask, V value, int distance) {
+  return __shfl_sync(mask, value, threadIdx.x ^ distance);
 }
 
 namespace aelfast {

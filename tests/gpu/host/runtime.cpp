@@ -2,6 +2,7 @@
 #include <map>
 #include <string>
 
+#include "../../../csrc/cuda/hopper/sweep.h"
 #include "blocks.h"
 #include "cuda.h"
 
@@ -29,8 +30,10 @@ bool valid(const void* kernel, const cudaLaunchConfig_t& c) {
 }
 
 cudaError_t submit(std::function<void()> work) {
-  if (capturing) captured.push_back(work);
-  else work();
+  if (capturing)
+    captured.push_back(work);
+  else
+    work();
   return cudaSuccess;
 }
 
@@ -42,7 +45,11 @@ std::function<void()> bind(const CUDA_KERNEL_NODE_PARAMS& p) {
   const int step = *static_cast<int*>(p.kernelParams[1]);
   if (!valid(reinterpret_cast<const void*>(function.kernel), config)) return {};
   if (function.whole_grid) return [=] { function.whole_grid(arguments, step, config.gridDim.x); };
-  return [=] { host::run_grid(config, [=] { function.kernel(arguments, step); }); };
+  // Hopper's sweeps have a third parameter, which the others ignore.
+  const auto kernel = reinterpret_cast<void (*)(void*, int, aelfast::hopper::Sweep)>(function.kernel);
+  aelfast::hopper::Sweep sweep;
+  std::memcpy(&sweep, p.kernelParams[2], sizeof sweep);
+  return [=] { host::run_grid(config, [=] { kernel(arguments, step, sweep); }); };
 }
 
 }  // namespace
@@ -90,7 +97,7 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
   return cudaSuccess;
 }
 cudaError_t cudaMalloc(void** address, size_t bytes) {
-  *address = malloc(bytes);
+  *address = aligned_alloc(256, bytes);
   return capturing ? cudaErrorInvalidValue : cudaSuccess;
 }
 cudaError_t cudaGetFuncBySymbol(CUfunc_st** function, const void* kernel) {
@@ -100,6 +107,7 @@ cudaError_t cudaGetFuncBySymbol(CUfunc_st** function, const void* kernel) {
 cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** address, unsigned, unsigned long long, void*) {
   *address =
       std::map<std::string, void*>{{"cuLaunchKernel", reinterpret_cast<void*>(cuLaunchKernel)},
+                                   {"cuTensorMapEncodeTiled", reinterpret_cast<void*>(cuTensorMapEncodeTiled)},
                                    {"cuGraphAddKernelNode", reinterpret_cast<void*>(cuGraphAddKernelNode)}}[name];
   return cudaSuccess;
 }
