@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from aelfast.kernels import chunked, exporting, packing, parts
-from aelfast.kernels.gpu import health, limits
+from aelfast.kernels.gpu import capture, health, limits
 from aelfast.kernels.interface import PLAIN, Options, PackedSweeps, Recurrences, Sweeps
 
 # After torch's import, so that the C++ module shares torch's OpenMP threads.
@@ -160,7 +160,7 @@ def pads_linear(input: Tensor, outputs: int) -> bool:
     rows, width = input.shape
     if width % 8 == 0 or outputs % 8 or outputs < 384 or rows < 2048 or not input.is_contiguous():
         return False
-    return _fusing(input.dtype) and (rows >= 65_536 or torch.cuda.is_current_stream_capturing())
+    return _fusing(input.dtype) and (rows >= 65_536 or capture.launches_are_free())
 
 
 def takes_adam_rows(table: Tensor) -> bool:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from aelfast.kernels.gpu.capture import CaptureError, capture
+from aelfast.kernels.gpu.capture import CaptureError, capture, rehearsal
 
 T = TypeVar("T")
 
@@ -66,7 +66,8 @@ class Graphs(Generic[T]):
             due = key in self._seen and len(self.captured) < self._room
             self._seen.add(key)
             if not (captured := due and self._capture(lambda: work(*arguments), blocks)):
-                return work(*arguments)
+                with rehearsal():
+                    return work(*arguments)
             self.captured[key] = captured
         graph, result, blocks = self.captured[key]
         for each, block in zip(inputs, blocks, strict=True):

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from aelfast import kernels
 from aelfast.cli import main
 from aelfast.training import graphs
 from aelfast.training.optimizer import Optimizer
@@ -44,6 +45,18 @@ def test_a_replay_has_the_bits_and_the_random_numbers_of_a_first_run(tmp_path, m
         found.append(trained(stepper))
         assert bool(most) <= len(stepper.graphs.captured) <= most
     torch.testing.assert_close(*found, rtol=0, atol=0)
+
+
+def test_a_first_run_chooses_the_kernels_that_its_graph_will():
+    rows, chosen = torch.zeros(4096, 300, dtype=torch.bfloat16, device="cuda"), []
+
+    def work(given):
+        chosen.append(kernels.pads_linear(rows, 600))
+        return given[0] + 1
+
+    replayed = graphs.Graphs(rows.device, lambda: None)
+    found = [replayed.run("sum", work, [graphs.Inputs((torch.tensor([n]),))]).item() for n in range(3)]
+    assert found == [1, 2, 3] and chosen == [True, True] and not kernels.pads_linear(rows, 600)
 
 
 def test_dropout_is_fresh_at_each_step_and_follows_its_number(tmp_path):

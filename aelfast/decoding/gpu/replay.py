@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from aelfast.kernels.gpu.capture import CaptureError, capture
+from aelfast.kernels.gpu.capture import CaptureError, capture, rehearsal
 
 # Each device's stream for captures, and its first graph, which keeps alive the memory pool that all share.
 # They run one at a time and leave nothing in it, so it stays about as large as one step needs.
@@ -18,7 +18,7 @@ def run_and_capture(step: Callable[[], None], device: torch.device) -> Callable[
     """Take a step, which also loads its kernels. Returns its graph's replay, if it can be captured."""
     # Autocast's cached copies of the weights would go stale.
     uncached = torch.autocast("cuda", enabled=torch.is_autocast_enabled("cuda"), cache_enabled=False)
-    with torch.cuda.device(device), uncached:
+    with torch.cuda.device(device), uncached, rehearsal():
         step()
         stream, first = _SHARED.get(device) or (torch.cuda.Stream(device), None)
         try:

@@ -2,8 +2,9 @@
 
 import gc
 import warnings
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import torch
@@ -12,10 +13,26 @@ T = TypeVar("T")
 
 # torch's allocators may go on pointing at a graph whose capture CUDA refused.
 _REFUSED: list[torch.cuda.CUDAGraph] = []
+_REHEARSING = ContextVar("rehearsing", default=False)
 
 
 class CaptureError(RuntimeError):
     """None of the work has run on the device, so it can still be run plainly."""
+
+
+@contextmanager
+def rehearsal() -> Iterator[None]:
+    """Work that runs plainly in here takes the kernels that its graph would, and so has the same bits."""
+    token = _REHEARSING.set(True)
+    try:
+        yield
+    finally:
+        _REHEARSING.reset(token)
+
+
+def launches_are_free() -> bool:
+    """Whether to choose kernels as for a graph, where one more costs the host nothing."""
+    return _REHEARSING.get() or torch.cuda.is_current_stream_capturing()
 
 
 def capture(work: Callable[[], T], stream: torch.cuda.Stream, pool: Any) -> tuple[torch.cuda.CUDAGraph, T]:
