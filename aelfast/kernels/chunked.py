@@ -10,7 +10,7 @@ from torch import Tensor
 from aelfast.kernels import reference
 from aelfast.kernels.interface import Gradients, LogProbs, Options, Soft, Tables, rounded, wide
 
-BLOCK_LOGITS = 1 << 23
+BLOCK_LOGITS = 1 << 23  # A GPU takes four times as many, to fill it.
 _NO_MASS = -1000.0  # Its exp is 0, and unlike -inf it gives 0 when multiplied by that.
 
 _P = ParamSpec("_P")
@@ -52,7 +52,7 @@ def _blocks(
     Wide tables get more rows, lest reading them outweigh the matmul.
     """
     weight = _factor(weight, hidden.dtype)
-    size = max(BLOCK_LOGITS // len(weight), hidden.shape[1] // 4, 1)
+    size = max(BLOCK_LOGITS * (4 if hidden.is_cuda else 1) // len(weight), hidden.shape[1] // 4, 1)
     for start in range(0, len(hidden), size):
         rows = slice(start, start + size)
         scores = _product(hidden[rows], weight.T)

@@ -262,4 +262,4 @@ def test_no_kernel_depends_on_the_number_of_rows_or_words():
                 Case(op, rows, words=words).run()
         return {kernel.hash for kernel in kernels.values()}
 
-    assert compiled([1, 16, 33, 64], 1) == compiled([5], 160)
+    assert compiled([1, 16, 33, 64], 129) == compiled([5], 160)

@@ -150,6 +150,17 @@ def test_bans_and_the_nucleus(device, launched, dtype):
     assert "restrict_rows" in launched
 
 
+@pytest.mark.parametrize("top_p", [0.05, 0.6, 0.999])
+def test_the_nucleus_ends_at_the_right_word(device, top_p):
+    """The words' probabilities show the mass that was kept. The last row's words tie in fours."""
+    logits = torch.randn(4, 200) * torch.tensor([0.01, 1, 8, 2])[:, None]
+    logits[3] = logits[3, :50].repeat(4)
+    hidden, weight = torch.eye(4, device=device), logits.T.to(device)
+    log_probs, ids = aelfast.linear_sample(hidden, weight, top_p=top_p)
+    exact = reference.logits(hidden.double(), weight, None, Options(top_p=top_p)).log_softmax(1)
+    torch.testing.assert_close(log_probs, exact.gather(1, ids[:, None])[:, 0].float(), rtol=0, atol=5e-6)
+
+
 def test_odd_sizes_reach_cublas_aligned(device, monkeypatch):
     sizes, multiply = set(), blocked._multiply
 
@@ -161,7 +172,7 @@ def test_odd_sizes_reach_cublas_aligned(device, monkeypatch):
     hidden, weight, embedding, bias = problem(64, 43, 333, 21, dtype=torch.bfloat16, device=device)
     check_embedding([hidden, weight, embedding, bias])
     check_loss([hidden, weight, bias], targets(64, 43, device))
-    assert {size for size in sizes if size % 8} == {3}
+    assert {size for size in sizes if size % 8} == {43 % 8}
 
 
 @pytest.mark.parametrize("shape", SHAPES)

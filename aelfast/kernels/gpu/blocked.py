@@ -65,7 +65,7 @@ def soft_embed_backward(
         if d_embedding is not None:
             _sum_rows(d_embedding, products, grads[block], _unboost(dtype), add=block.start > 0)
     d_hidden, d_weight, d_bias = linear.results()
-    return _as_inputs((d_hidden, d_weight, d_embedding, d_bias), (hidden, *tables[:3]))
+    return _as_inputs((d_hidden, d_weight, _trimmed(d_embedding, words), d_bias), (hidden, *tables[:3]))
 
 
 def cross_entropy(
@@ -139,10 +139,14 @@ def summaries(hidden: Tensor, weight: Tensor, biases: Tensor, options: Options) 
         yield choose.Summaries(block, (hidden[block], products, shifts, found), (0, 0, MAX_TILE.value))
 
 
+def _step(dtype: torch.dtype) -> int:
+    return ALIGNMENT if dtype.itemsize == 2 else 1
+
+
 def _aligned(hidden: Tensor, *matrices: Tensor) -> list[Tensor]:
     """All of them in the dtype of `hidden`, and padded to ALIGNMENT if there are the rows to repay that."""
     dtype = hidden.dtype
-    step = ALIGNMENT if dtype.itemsize == 2 and len(hidden) >= FEW_ROWS else 1
+    step = _step(dtype) if len(hidden) >= FEW_ROWS else 1
     return [_cut(each, each.shape[1] + -each.shape[1] % step, dtype) for each in (hidden, *matrices)]
 
 
@@ -183,7 +187,7 @@ def _blocks(hidden: Tensor, weight: Tensor, biases: Tensor) -> Iterator[tuple[sl
 def _spans(table: Tensor) -> list[slice]:
     """The words: a multiple of ALIGNMENT, then the few that are left. That spares a copy of the table."""
     words = len(table)
-    bounds = dict.fromkeys((0, words - words % ALIGNMENT, words))
+    bounds = dict.fromkeys((0, words - words % _step(table.dtype), words))
     return [slice(*pair) for pair in pairwise(bounds)]
 
 
@@ -199,9 +203,17 @@ def _sum_words(out: Tensor, products: Tensor, table: Tensor, factor: float = 1.0
 
 
 def _sum_rows(out: Tensor, products: Tensor, rows: Tensor, factor: float = 1.0, add: bool = False) -> None:
-    """The transpose of what a row kernel has left in `products`, times `rows`."""
-    for span in _spans(out):
-        _multiply(out[span], products.view(rows.dtype)[:, span].T, rows, factor, add)
+    """The transpose of what a row kernel has left in `products`, times `rows`, into a `_by_word`."""
+    _multiply(out, products.view(rows.dtype)[:, : len(out)].T, rows, factor, add)
+
+
+def _by_word(table: Tensor, width: int, dtype: torch.dtype) -> Tensor:
+    """Room for a row for each word, and for spare ones up to a multiple of ALIGNMENT: see `_trimmed`."""
+    return table.new_empty((len(table) + -len(table) % ALIGNMENT, width), dtype=dtype)
+
+
+def _trimmed(total: Tensor | None, words: int) -> Tensor | None:
+    return None if total is None else total.resize_(words, total.shape[1])
 
 
 def _multiply(out: Tensor, left: Tensor, right: Tensor, factor: float = 1.0, add: bool = False) -> None:
@@ -224,7 +236,7 @@ def _boost(bounds: Tensor) -> Tensor:
 def _total(hidden: Tensor, table: Tensor, dtype: torch.dtype) -> Tensor:
     """Room for a table's gradient: in `dtype` if one block makes all of it unboosted, else in float32."""
     direct = _block_rows(hidden, len(table)) >= len(hidden) and hidden.dtype != torch.float16
-    return table.new_empty(table.shape, dtype=dtype if direct else torch.float32)
+    return _by_word(table, table.shape[1], dtype if direct else torch.float32)
 
 
 class _LinearGradients:
@@ -242,7 +254,8 @@ class _LinearGradients:
         self.wanted = any(needs)
         self.d_hidden = floats(hidden, *hidden.shape) if needs[0] else None
         self.d_weight = _total(hidden, weight, weight_dtype) if needs[1] else None
-        self.d_bias = floats(hidden, len(weight), ALIGNMENT) if needs[2] else None
+        # A product with ones sums the rows faster than torch does.
+        self.d_bias = _by_word(weight, _step(hidden.dtype), torch.float32) if needs[2] else None
 
     def add(self, block: slice, d_products: Tensor) -> None:
         if self.d_hidden is not None:
@@ -250,11 +263,17 @@ class _LinearGradients:
         if self.d_weight is not None:
             _sum_rows(self.d_weight, d_products, self.hidden[block], add=block.start > 0)
         if self.d_bias is not None:
-            ones = self.hidden.new_ones(len(d_products), ALIGNMENT)  # cuBLAS sums faster than torch.
+            ones = self.hidden.new_ones(len(d_products), self.d_bias.shape[1])
             _sum_rows(self.d_bias, d_products, ones, add=block.start > 0)
 
     def results(self) -> Gradients:
         for total in (self.d_hidden, self.d_weight, self.d_bias):
             if total is not None and self.boost is not None:
                 total.div_(self.boost)
-        return self.d_hidden, self.d_weight, None if self.d_bias is None else self.d_bias[:, 0].contiguous()
+        words = len(self.weight)
+        d_bias = (
+            None
+            if self.d_bias is None
+            else self.d_bias[:words, 0].clone(memory_format=torch.contiguous_format)
+        )
+        return self.d_hidden, _trimmed(self.d_weight, words), d_bias

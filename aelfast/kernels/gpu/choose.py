@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from aelfast.kernels.gpu.launch import together
 from aelfast.kernels.gpu.matrices import open_rows, open_tile
 from aelfast.kernels.gpu.tiles import LN_2, LOWEST, logit_tile, share, whole_tiles
 from aelfast.kernels.gpu.transform import transform
@@ -135,6 +136,7 @@ def best_below(keys, bound):
     return tl.max(tl.where(keys < bound, keys, NO_KEY))
 
 
+@together(3)
 @triton.jit
 def pick_top(
     hidden, source, biases, summaries, log_probs, chosen, words, scale, softcap, k,
@@ -180,6 +182,7 @@ def locate(masses, point):
     return entry, tl.sum(tl.where(ids == entry, starts, 0.0))
 
 
+@together(3)
 @triton.jit
 def pick_sample(
     hidden, source, biases, summaries, uniform, log_probs, chosen, words, scale, softcap,

@@ -7,7 +7,7 @@ nothing is assumed about a number.
 
 import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -21,6 +21,17 @@ from aelfast.kernels.gpu.matrices import COPIED, copy_matrix
 # Kernels stay here for good: a CUDA graph may hold their code.
 _LOADED: dict[tuple[Any, ...], Any] = {}
 _LOADING = threading.Lock()
+_TOGETHER: dict[Any, int] = {}
+
+
+def together(blocks: int) -> Callable[[Any], Any]:
+    """Decorates a kernel that waits on memory: its registers are to let `blocks` share a processor."""
+
+    def note(kernel: Any) -> Any:
+        _TOGETHER[kernel.fn] = blocks
+        return kernel
+
+    return note
 
 
 def launch(
@@ -72,9 +83,8 @@ def _ordinary(number: float | None) -> float | None:
 
 def _compile(kernel: Any, arguments: Sequence[Any], warps: int) -> Any:
     # Without a limit, ptxas picks a lower one of its own, and spills to keep it.
-    compile_with = partial(
-        kernel.warmup, *arguments, grid=(1,), num_warps=warps, maxnreg=min(255, 2048 // warps)
-    )
+    registers = min(255, 256 // (warps * _TOGETHER.get(kernel.fn, 1)) * 8)
+    compile_with = partial(kernel.warmup, *arguments, grid=(1,), num_warps=warps, maxnreg=registers)
     compiled = compile_with()
     if "wgmma" not in compiled.asm["ptx"] or not sass.faults(sass.disassemble(compiled.asm["cubin"])):
         return compiled

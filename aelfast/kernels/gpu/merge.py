@@ -5,6 +5,7 @@
 The backward merges also fill the `terms` that the tables' gradients need.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -19,6 +20,9 @@ from aelfast.kernels.gpu.tiles import LN_2, LOG2_E, LOWEST, MAX_TILE, record_siz
 from aelfast.kernels.gpu.transform import transform
 from aelfast.kernels.interface import Soft
 
+# Up to a number of splits: the splits and columns that a program reads at once, and its warps.
+SHAPES = (1, (1, 512, 4)), (72, (16, 256, 4)), (math.inf, (256, 32, 8))
+
 
 def run(
     kernel: Any,
@@ -30,7 +34,7 @@ def run(
     constants: tuple[int, ...],
 ) -> None:
     """Launch a merge of sums that are `width` wide. It waits on memory, so it reads many splits at once."""
-    at_once, columns, warps = (256, 32, 8) if splits > 32 else (32, 128, 4)
+    at_once, columns, warps = next(shape for most, shape in SHAPES if splits <= most)
     grid = rows, -(-width // columns) or 1
     launch(kernel, grid, tensors, (rows, splits, *numbers), (width, *constants, at_once, columns), warps)
 

@@ -211,19 +211,24 @@ def restrict_rows(products, biases, banned, words, scale, softcap, bans, dropped
 @triton.jit
 def least_kept_mass(logits, words, peak, dropped):
     """A bisection in place of a sort. Masses up to 1 have 30 bits, and each pass settles two of them."""
-    allowed = dropped * masses_below(logits, words, peak, 0x40000000, 0)[0]
-    bits = tl.zeros((), tl.int32)
-    for step in range(15):
-        unit = 1 << 28 - 2 * step
-        below = masses_below(logits, words, peak, bits, unit)
+    inside = masses_within(logits, words, peak, 0, 1 << 29)[1]
+    allowed = dropped * inside
+    bits, unit = tl.zeros((), tl.int32), tl.full((), 1 << 28, tl.int32)
+    # The range that is left holds the mass `inside`. Well under twice its lower end, that is one word.
+    while (unit > 0) & (inside >= 1.5 * bits.to(tl.float32, bitcast=True)):
+        sums = masses_within(logits, words, peak, bits, unit)
+        gone = tl.zeros((), tl.float32)
         for i in tl.static_range(3):
-            bits += tl.where(below[i] <= allowed, unit, 0)
+            bits += tl.where(sums[i] <= allowed, unit, 0)
+            gone = tl.where(sums[i] <= allowed, sums[i], gone)
+            inside = tl.where(sums[i] <= allowed, inside, tl.minimum(inside, sums[i]))
+        inside, allowed, unit = inside - gone, allowed - gone, unit >> 2
     return tl.minimum(bits.to(tl.float32, bitcast=True), 1.0)
 
 
 @triton.jit
-def masses_below(logits, words, peak, bits, unit):
-    """The sums of the masses whose bits are less than `bits` plus one, two and three times `unit`."""
+def masses_within(logits, words, peak, bits, unit):
+    """The sums of the masses whose bits lie in the one, two and three `unit`s from `bits` on."""
     low, middle, high = (
         tl.zeros((STEP,), tl.float32),
         tl.zeros((STEP,), tl.float32),
@@ -231,10 +236,11 @@ def masses_below(logits, words, peak, bits, unit):
     )
     for first in tl.range(0, words, STEP, num_stages=3):
         masses = tl.exp2(read_logits(logits, None, None, first, words, 1.0, None)[1] - peak)
-        keys = masses.to(tl.int32, bitcast=True)
-        low += tl.where(keys < bits + unit, masses, 0.0)
-        middle += tl.where(keys < bits + 2 * unit, masses, 0.0)
-        high += tl.where(keys < bits + 3 * unit, masses, 0.0)
+        beyond = masses.to(tl.int32, bitcast=True) - bits
+        masses = tl.where(beyond < 0, 0.0, masses)
+        low += tl.where(beyond < unit, masses, 0.0)
+        middle += tl.where(beyond < 2 * unit, masses, 0.0)
+        high += tl.where(beyond < 3 * unit, masses, 0.0)
     return tl.sum(low), tl.sum(middle), tl.sum(high)
 
 

@@ -60,10 +60,13 @@ TILINGS = [
     Tiling(64, 16, 4, 3),
 ]
 # Two of these on a Hopper processor take turns: one's exponentials run behind the other's products. They read
-# twice the bytes from L2, which only the loss can afford, as both its products take the same tile.
+# twice the bytes from L2, which a sweep can afford if it streams only one table.
 PAIRED = Tiling(64, 64, 4, 3, together=2)
-# For the tables' gradients from few rows.
-BY_STRIPS = Tiling(64, FEW_ROWS, 4, 3)
+
+
+def by_strips(device: int) -> Tiling:
+    """For the tables' gradients from few rows. A stage takes up to 24 KB."""
+    return Tiling(64, FEW_ROWS, 4, 5 if card(device).shared_bytes > 128 << 10 else 3)
 
 
 def shared_bytes(tiling: Tiling, load: Load, gpu: Card) -> int:
@@ -90,11 +93,14 @@ def fits(tiling: Tiling, load: Load, gpu: Card) -> bool:
         return False  # Sums and logits pass through registers on their way from and to tensor memory.
     if gpu.capability[0] == 12 and load.summed and (logits > 32 or (load.summed > 128 and tiling.tile > 16)):
         return False  # ptxas reads further ahead there, and would spill.
+    # Eight warps that stream one table keep so few addresses that wgmma has registers for wider sums.
+    lean = gpu.product == "wgmma" and len(load.streamed) == 1 and (tiling.warps, tiling.tile) == (8, 32)
+    summed = padded(load.summed) - 32 * lean
     return (
         tiling.together * (shared_bytes(tiling, load, gpu) + 1024) <= gpu.shared_bytes + 1024
         and tile_bytes <= 256 * 32 * tiling.warps  # Every copy in flight has its address in registers.
-        and padded(load.summed) + (3 if gpu.product == "mma" else 2) * logits <= 384
-        and padded(load.summed) <= 304
+        and summed + (3 if gpu.product == "mma" else 2) * logits <= 384
+        and summed <= 304
         and max(load.held) <= 512  # Wider rows fit only with tiles so small that cuBLAS is quicker.
     )
 
@@ -112,7 +118,7 @@ def candidates(load: Load, gpu: Card, few: bool) -> list[Tiling]:
     ]
     if gpu.product == "tcgen05":  # Two groups of warps can share 64 rows there.
         found = [each._replace(warps=8) for each in found]
-    if gpu.product == "wgmma" and load.summed and len(load.streamed) == 1 and not few:
+    if gpu.product == "wgmma" and len(load.streamed) == 1 and not few:
         found.insert(0, PAIRED)
     return [each for each in found if fits(each, load, gpu)]
 
