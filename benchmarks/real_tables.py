@@ -2,8 +2,9 @@
 
     python -m benchmarks.real_tables SENTENCES.txt tables.safetensors
 
-The model is a GRU language model over the 150,000 commonest strings between spaces. The file holds its
-tables and cell, and `state`: its hidden states after the first word of sentences that it did not train on.
+The model is a GRU language model over the 150,000 commonest strings between spaces, trained with the sampled
+softmax. The file holds its tables and cell, and `state`: its hidden states after the first word of sentences
+that it did not train on.
 """
 
 import argparse
@@ -33,11 +34,12 @@ def main(source: Path, output: Path, steps: int) -> None:
     counts = torch.tensor([1, len(sentences), *(count for _, count in common)])
     order = torch.randperm(len(sentences))
 
-    embedding = nn.Embedding.from_pretrained(0.3 * torch.randn(len(counts), SHAPE.width), freeze=False)
+    embedding = nn.Embedding.from_pretrained(0.3 * torch.randn(len(counts), SHAPE.width), False, sparse=True)
     cell, projection = nn.GRUCell(SHAPE.width, SHAPE.hidden), nn.Linear(SHAPE.hidden, len(counts))
     projection.bias.data = (counts / counts.sum()).log()
     model = nn.ModuleDict({"embedding": embedding, "cell": cell, "projection": projection})
-    optimizer = torch.optim.Adam(model.parameters(), 3e-3, fused=True)
+    criterion = aelfast.nn.SampledCrossEntropyLoss(projection, counts)
+    optimizer = aelfast.optim.LazyAdam(model.parameters(), 3e-3)
 
     def read(step: int) -> tuple[PackedSequence, Tensor]:
         """A batch's states, and the words that follow them."""
@@ -52,14 +54,13 @@ def main(source: Path, output: Path, steps: int) -> None:
     for step in (progress := trange(steps, mininterval=10)):
         with torch.autocast("cpu", enabled=kernels.precision("cpu") == torch.bfloat16):
             states, targets = read(step)
-            loss = aelfast.linear_cross_entropy(
-                states.data, projection.weight, targets, linear_bias=projection.bias
-            )
+            loss = criterion(states.data, targets)
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         progress.set_postfix(loss=loss.item(), refresh=False)
 
+    optimizer.catch_up()
     state = torch.cat([read(-step)[0].data[SHAPE.rows : 2 * SHAPE.rows] for step in range(1, 5)]).detach()
     save_file({"state": state, **model.state_dict()}, output)
 

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 import aelfast
 from aelfast import kernels
-from aelfast.kernels import chunked, packing, reference
+from aelfast.kernels import chunked, reference, rules
 
-ROWS, WORDS, HIDDEN, WIDTH, STEPS = 53, packing.FEWEST_WORDS + 3, 200, 300, 3
+ROWS, WORDS, HIDDEN, WIDTH, STEPS = 53, rules.FEWEST_WORDS + 3, 200, 300, 3
 # Relative errors. A few roundings stay several times below these, and a wrong kernel is far above.
 ALLOWED = {torch.float32: 1e-4, torch.bfloat16: 4e-2}
 PLAIN = "plain PyTorch"

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from aelfast.kernels import chunked, exporting, packing, parts
+from aelfast.kernels import chunked, exporting, parts, rules
 from aelfast.kernels.gpu import capture, health, limits
 from aelfast.kernels.interface import PLAIN, Options, PackedSweeps, Recurrences, Sweeps
 
@@ -106,6 +106,12 @@ def takes_scan(device: torch.device, dtype: torch.dtype, hidden: int, attention_
     return limits.takes_scan(dtype, hidden, attention_width) and _cuda(device, dtype, health.SCAN)
 
 
+def stock_gru_is_faster(data: Tensor, steps: int) -> bool:
+    """Whether a GRU has too few steps for our kernels, or on a CPU too many sequences."""
+    crowded = data.is_cpu and data.dtype == precision("cpu") and rules.crowds_a_gru(data, steps)
+    return crowded or steps < rules.FEWEST_GRU_STEPS
+
+
 def cudnn_is_faster(data: Tensor, steps: int, hidden: int) -> bool:
     """Whether a GRU on `data` (..., I) is better left to torch."""
     inputs = data.shape[-1]
@@ -132,7 +138,7 @@ def uses_int8(device: torch.device, dtype: torch.dtype) -> bool:
 
 def takes_pack(weight: Tensor, tolerance: float | None = None) -> bool:
     """Whether a pack of `weight` saves any work."""
-    return packing.suits(weight, tolerance) and uses_int8(weight.device, weight.dtype)
+    return rules.packs(weight, tolerance) and uses_int8(weight.device, weight.dtype)
 
 
 def packed_sweeps() -> PackedSweeps:
@@ -187,13 +193,13 @@ def precision(device: torch.device | str) -> torch.dtype:
 
 def tolerance(device: torch.device, asked: str = "auto") -> float | None:
     """That of the trainer's and the Bot's packed tables, when the precision was `asked` for by name."""
-    return packing.AUTO_TOLERANCE if asked == "auto" and precision(device) == torch.float32 else None
+    return rules.AUTO_TOLERANCE if asked == "auto" and precision(device) == torch.float32 else None
 
 
 def describe_precision(device: torch.device, dtype: torch.dtype, tolerance: float | None) -> str:
     """`dtype`, and whether 8-bit arithmetic goes with it."""
     name = str(dtype).removeprefix("torch.")
-    if not (uses_int8(device, dtype) and packing.tolerances(dtype, tolerance)[0]):
+    if not (uses_int8(device, dtype) and rules.tolerances(dtype, tolerance)[0]):
         return name
     return f"{name} with int8 for rare words (AELFAST_INT8=0 turns it off)"
 

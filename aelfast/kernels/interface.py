@@ -200,7 +200,7 @@ class Pack(NamedTuple):
     priorities: Tensor  # what decides whether a word is drawn,
     weight_mean: Tensor  # and the tables' mean rows.
     embedding_mean: Tensor
-    tolerances: Tensor  # (3,): `packing.tolerances`
+    tolerances: Tensor  # (3,): `rules.tolerances`
     counts: Tensor  # (4, 2) int64: for each of COUNTED, the rows that took 8 bits and that fell back
 
 
@@ -211,7 +211,7 @@ class PackedSweeps(Protocol):
     """
 
     def pack(self, weight: Tensor, has_head: bool, tolerances: tuple[float, ...]) -> Pack:
-        """For a `weight` that `packing.suits`. With `has_head`, its words are in `packing.order`."""
+        """For a `weight` that `rules.packs`. With `has_head`, its words are in `rules.word_order`."""
 
     def add_embedding(self, pack: Pack, embedding: Tensor, tied: bool) -> Pack:
         """A pack that shares the first one's parts, and also serves `soft_embed` and rollouts."""
@@ -235,7 +235,7 @@ class PackedSweeps(Protocol):
     def topk(
         self, hidden: Tensor, weight: Tensor, bias: Tensor | None, k: int, pack: Pack
     ) -> tuple[Tensor, Tensor]:
-        """For k up to `packing.MOST_K`."""
+        """For k up to `rules.MOST_K`."""
 
     def sample(
         self, hidden: Tensor, weight: Tensor, bias: Tensor | None, scale: float, uniform: Tensor, pack: Pack

@@ -13,9 +13,6 @@ from aelfast.nn.compiling import allow_in_compiler
 from aelfast.nn.functional import gru_layer, with_data
 from aelfast.ops import _checks
 
-# Below this, packing the weights costs more than it saves.
-_FEWEST_STEPS = 3
-
 
 class GRU(nn.GRU):
     """torch.nn.GRU on our kernels. Unlike torch's, it is traced by torch.compile."""
@@ -35,10 +32,9 @@ class GRU(nn.GRU):
         swap = self.batch_first and data.dim() == 3
         steps = input.batch_sizes.shape[0] if isinstance(input, PackedSequence) else data.shape[int(swap)]
         if not torch.compiler.is_compiling() and (
-            steps < _FEWEST_STEPS
+            kernels.stock_gru_is_faster(data, steps)
             or (self.defers_to_cudnn and kernels.cudnn_is_faster(data, steps, self.hidden_size))
             or not kernels.takes_scan(data.device, data.dtype, self.hidden_size)
-            or _crowded(data, steps)
         ):
             return _stock(self, input, hx, data)
         if isinstance(input, PackedSequence):
@@ -93,9 +89,3 @@ def _layers(gru: GRU, data: Tensor, sizes: Tensor | int, state: Tensor) -> tuple
             last.append(final)
         data = torch.cat(outputs, 1) if gru.bidirectional else outputs[0]
     return data, torch.stack(last)
-
-
-def _crowded(data: Tensor, steps: int) -> bool:
-    """With thousands of sequences torch's matmuls are at their peak, and it touches less new memory."""
-    native = data.is_cpu and data.dtype == torch.bfloat16 == kernels.precision("cpu")
-    return native and data.dim() == 3 and data.shape[:2].numel() >= 4096 * steps

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from aelfast import kernels
-from aelfast.kernels import packing
+from aelfast.kernels import rules
 from aelfast.kernels.interface import COUNTED, Options, Pack
 from aelfast.nn.projection import FrozenProjection
 from aelfast.ops import _checks
@@ -57,14 +57,14 @@ class PackedTables(FrozenProjection, nn.Module):
         self.tolerance, self._widths = tolerance, [table.shape[1], 0]
         self._pack: Pack | None = None
         packable = kernels.takes_pack(table, tolerance) and _is_finite(table)
-        order = packing.order(table, bias) if packable else None
+        order = rules.word_order(table, bias) if packable else None
         if order is not None and bias is not None:
             table, bias = table[order], bias[order]
-        buffers = {"_weight": packing.padded(table), "_embedding": None, "bias": bias, "order": order}
+        buffers = {"_weight": rules.padded(table), "_embedding": None, "bias": bias, "order": order}
         for name, buffer in (buffers | {"places": None if order is None else order.argsort()}).items():
             self.register_buffer(name, buffer, persistent=False)
         if packable:
-            allowed = packing.tolerances(table.dtype, tolerance)
+            allowed = rules.tolerances(table.dtype, tolerance)
             self._pack = kernels.packed_sweeps().pack(self.weight, order is not None, allowed)
         if embedding is not None:
             self._set_embedding(embedding, tied=embedding is weight)
@@ -123,10 +123,10 @@ class PackedTables(FrozenProjection, nn.Module):
             raise _checks.ArgumentError(f"embedding is {table.dtype}, but weight is {self._weight.dtype}")
         self._widths = [self._widths[0], table.shape[1]]
         self._embedding = (
-            self._weight if tied else packing.padded(table if self.order is None else table[self.order])
+            self._weight if tied else rules.padded(table if self.order is None else table[self.order])
         )
         if self._pack is not None:
-            usable = self.pack_for(table) and table.shape[1] <= packing.WIDEST and (tied or _is_finite(table))
+            usable = self.pack_for(table) and table.shape[1] <= rules.WIDEST and (tied or _is_finite(table))
             self._pack = (
                 kernels.packed_sweeps().add_embedding(self._pack, self.embedding, tied) if usable else None
             )

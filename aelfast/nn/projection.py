@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from aelfast.kernels import packing
+from aelfast.kernels import rules
 from aelfast.kernels.interface import PLAIN, Options, wide
 from aelfast.ops import _checks, packed
 from aelfast.ops._options import checked_bans, options_of
@@ -110,7 +110,7 @@ class FrozenProjection:
         return _checks.as_given(log_probs, hidden), _checks.as_given(ids, hidden)
 
     def _topk(self, rows: Tensor, bias: Tensor | None, options: Options, k: int) -> tuple[Tensor, Tensor]:
-        packable = 0 < k <= packing.MOST_K and options.only_scales and options.scale == 1
+        packable = 0 < k <= rules.MOST_K and options.only_scales and options.scale == 1
         if packable and (pack := self.pack_for(rows)):
             return packed.packed_topk(rows, self.weight, bias, k, pack)
         return topk(rows, self.weight, bias, options, k)

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from aelfast import models
 from aelfast.bot import MANY_UNKNOWN
 from aelfast.errors import UserError
-from aelfast.kernels.packing import allowing_int8
+from aelfast.kernels.rules import allowing_int8
 from aelfast.models.networks import set_bias
 from aelfast.runs import FORMAT_VERSION, Run, Summary
 from aelfast.runs.folder import Manifest

@@ -116,7 +116,7 @@ struct Pack {
 
   AELFAST_INLINE float tolerance() const { return tolerances.at<float>(0); }
   AELFAST_INLINE float gradient_tolerance() const { return tolerances.at<float>(1); }
-  AELFAST_INLINE float most_slack() const { return tolerances.at<float>(2); }
+  AELFAST_INLINE float slack() const { return tolerances.at<float>(2); }
 };
 
 // How much of a call's work took the 8-bit path, and how much fell back to the exact one. The unit is a row, or in
@@ -163,8 +163,8 @@ struct Kernels {
   void (*few_soft_embed_backward)(int threads, Matrix hidden, Tables, Soft, Matrix grad, Gradients, Matrix d_embedding);
   Paths (*few_cross_entropy)(int threads, Matrix hidden, Projection, Matrix target, Matrix row_weight, float smoothing,
                              bool int8, Matrix loss, Matrix lse, Gradients);
-  // The rest are only where there is an 8-bit dot product. `sizes` gets the words of the head and of a tile, and the
-  // columns of `stats`, `by_word` and `by_column`. `head` is the likeliest words, whether or not `words` has them.
+  // The rest are only where there is an 8-bit dot product. `sizes` gets the words of a tile, and the columns of
+  // `stats`, `by_word` and `by_column`. `head` is the likeliest words, whether or not `words` has them.
   void (*pack_layout)(int threads, Index width, Matrix sizes);
   void (*quantize)(int threads, Matrix words, Matrix head, QuantizedTable);
   Paths (*packed_embed)(int threads, Matrix hidden, Tables, Pack, Soft, Matrix record);

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from aelfast.decoding.gpu.beam import WIDEST
-from aelfast.kernels import packing
+from aelfast.kernels import rules
 from aelfast.kernels.gpu import beam, launch, sweeps, tilings
 from aelfast.kernels.gpu.rollout import rollout_sweep
 from aelfast.kernels.gpu.tiles import DTYPES, prepare_bias
@@ -77,7 +77,7 @@ class Case(NamedTuple):
             "topk": lambda: sweeps.topk(*projection, 10),
             "sample": lambda: sweeps.sample(*projection, floats.double()),
             "rollout": lambda: rollout(torch.clone),
-            "packed rollout": lambda: rollout(packing.padded),
+            "packed rollout": lambda: rollout(rules.padded),
         }[self.op]()
 
 

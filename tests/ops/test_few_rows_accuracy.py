@@ -25,7 +25,7 @@ def kernels_run(monkeypatch):
     """Gives the names of the kernels that have run. Tables of any size gain here."""
     if not kernels.describe("cpu").startswith("native"):
         pytest.skip("needs the native back end")
-    monkeypatch.setattr(kernels.native.sweeps, "_FEW_ROWS_FROM", 0)
+    monkeypatch.setattr(kernels.rules, "FEW_ROWS_FROM", 0)
     with mock.patch.object(kernels.native.sweeps, "run", wraps=kernels.native.sweeps.run) as run:
         yield lambda: {call.args[0] for call in run.call_args_list}
 

@@ -82,6 +82,19 @@ def test_rows_too_wide_for_one_pass_of_the_tile_registers(int8_set):
     assert tables.stats["topk"] == (2, 0)
 
 
+@pytest.mark.parametrize("packed_on", dict.fromkeys(ALL_SETS[1:2] + ALL_SETS[-1:]))
+def test_the_largest_bytes_do_not_overflow_wherever_they_were_packed(int8_set, monkeypatch, packed_on):
+    """Every feature of a row or a word has the same size and sign, so each sum is as large as can be."""
+    weight, hidden = torch.randn(6011, 1).expand(-1, 70) / 70, torch.tensor([[1.0], [-1.0]]).expand(-1, 70)
+    bias = -torch.arange(1.0, 6012).log()
+    with monkeypatch.context() as packing:
+        packing.setenv("AELFAST_ISA", packed_on)
+        tables = aelfast.PackedTables(weight, bias, tolerance=TOLERANCE)
+    exact = F.linear(hidden, weight, bias).log_softmax(1).topk(3)
+    torch.testing.assert_close(tables.topk(hidden, 3), tuple(exact), rtol=0, atol=TOLERANCE)
+    assert tables.stats["topk"] == (2, 0)
+
+
 def test_a_nan_stays_in_its_row_without_a_bias(int8_set):
     hidden, weight = like_a_language_model(rows=3)
     hidden[1, 0], tables = torch.nan, aelfast.PackedTables(weight, None, weight, tolerance=TOLERANCE)

@@ -89,7 +89,7 @@ def test_a_language_models_widths(default_device, rows):
 
 def test_blocks_of_rows_add_up(monkeypatch):
     monkeypatch.setattr(chunked, "BLOCK_LOGITS", 1)
-    monkeypatch.setattr("aelfast.kernels.native.sweeps._PARTIAL_SUMS", 200)
+    monkeypatch.setattr("aelfast.kernels.rules.PARTIAL_SUMS", 200)
     inputs, target = problem(30, 200, 8, 5), torch.randint(200, (30,))
     for back_end in ("reference", "auto"):
         monkeypatch.setenv("AELFAST_BACKEND", back_end)

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from aelfast.kernels import rules
 from aelfast.kernels.interface import Options, Tables
-from aelfast.kernels.packing import allows_int8
 
 # Imported after torch, so that it shares torch's OpenMP threads.
 module = import_module("aelfast._cpu")
@@ -44,11 +44,11 @@ def instruction_set() -> str:
 
 
 def multiplies_bf16() -> bool:
-    return instruction_set() in ("avx512_bf16", "amx")
+    return instruction_set() in rules.BF16_SETS
 
 
 def multiplies_int8() -> bool:
-    return allows_int8() and instruction_set() != "portable"
+    return rules.allows_int8() and instruction_set() not in rules.FLOAT_SETS
 
 
 def threads() -> int:

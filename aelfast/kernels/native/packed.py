@@ -4,9 +4,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from aelfast.kernels import rules
 from aelfast.kernels.interface import COUNTED, Options, Pack, Soft, Tables
 from aelfast.kernels.native.binding import (
     Matrix,
+    instruction_set,
     matrix,
     projection_fields,
     row,
@@ -21,19 +23,19 @@ _WORDS_AT_ONCE = 2048
 
 
 def _layout(table: Tensor) -> list[int]:
-    sizes = torch.empty(5, dtype=torch.int64, device=table.device)
+    sizes = torch.empty(4, dtype=torch.int64, device=table.device)
     run("pack_layout", table.dtype, table.shape[1], row(sizes))
     return sizes.tolist()
 
 
-def _quantize(table: Tensor, has_head: bool) -> list[Tensor]:
+def _quantize(table: Tensor, head: int) -> list[Tensor]:
     """The fields of a `QuantizedTable`. Without a head, the table's rows are never summed in 8 bits."""
-    head, span, *columns = _layout(table)
-    words, columns[2] = (table[head:], columns[2]) if has_head else (table, 0)
+    span, *columns = _layout(table)
+    words, columns[2] = table[head:], columns[2] if head else 0
     tiles = -(-len(words) // span)
     parts = [table.new_empty(tiles, table.shape[1])]
     parts += [workspace(table.new_empty(tiles, size, dtype=torch.float32)).zero_() for size in columns]
-    run("quantize", table.dtype, matrix(words), matrix(table[:head]), *_fields(parts))
+    run("quantize", table.dtype, matrix(words), matrix(table[: head or span]), *_fields(parts))
     return parts
 
 
@@ -53,14 +55,14 @@ def _priorities(of_weight: Tensor, of_embedding: Tensor) -> Tensor:
 
 
 def pack(weight: Tensor, has_head: bool, tolerances: tuple[float, ...]) -> Pack:
-    quantized = _quantize(weight, has_head)
+    quantized = _quantize(weight, rules.head(instruction_set()) if has_head else 0)
     result = Pack._make([*quantized, *[weight.new_empty(0)] * (len(Pack._fields) - len(quantized))])._replace(
         tolerances=weight.new_tensor(tolerances, dtype=torch.float32),
         counts=weight.new_zeros(len(COUNTED), 2, dtype=torch.int64),
     )
     if has_head:
         return result
-    span, tiles = _layout(weight)[1], len(result.weight_centroids)
+    span, tiles = _layout(weight)[0], len(result.weight_centroids)
     whole_tiles = F.pad(weight, (0, 0, 0, tiles * span - len(weight))).reshape(tiles, span, -1)
     mean, distances = _distances(weight, tiles * span)
     return result._replace(
@@ -72,7 +74,9 @@ def pack(weight: Tensor, has_head: bool, tolerances: tuple[float, ...]) -> Pack:
 
 def add_embedding(pack: Pack, embedding: Tensor, tied: bool) -> Pack:
     if not pack.priorities.numel():
-        return Pack._make([*pack[:4], *(pack[:4] if tied else _quantize(embedding, True)), *pack[8:]])
+        span = _layout(embedding)[0]
+        head = (-(-len(embedding) // span) - len(pack.weight_centroids)) * span
+        return Pack._make([*pack[:4], *(pack[:4] if tied else _quantize(embedding, head)), *pack[8:]])
     of_weight = pack.priorities[_WEIGHT_DISTANCES]
     mean, of_embedding = _distances(embedding, len(of_weight) - 1)
     return pack._replace(priorities=_priorities(of_weight, of_embedding), embedding_mean=mean)

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from aelfast.kernels import chunked
+from aelfast.kernels import chunked, rules
 from aelfast.kernels.interface import FEW_ROWS, Gradients, LogProbs, Options, Soft, Tables, rounded
 from aelfast.kernels.native.binding import (
-    allows_int8,
     matrix,
     projection_fields,
     row,
@@ -17,15 +16,10 @@ from aelfast.kernels.native.binding import (
     threads,
 )
 
-# Each thread sums a gradient of `hidden` over its own words. This bounds the floats in all those sums.
-_PARTIAL_SUMS = 1 << 25
-_FEW_ROWS, _FEW_ROWS_FROM = 8, 1 << 18  # kFewRows, and the elements of the smallest weight that gains.
-
 
 def _kernel(name: str, options: Options, hidden: Tensor, weight: Tensor, *others: Tensor) -> str:
-    """A few rows that train a weight get the kernel whose lanes lie along the width. Its last bits differ."""
-    few = weight.requires_grad and hidden.shape[0] <= _FEW_ROWS and weight.numel() >= _FEW_ROWS_FROM
-    few = few and options.only_scales and (options.scale == 1 or name != "cross_entropy")
+    few = rules.has_few_rows(hidden, weight) and options.only_scales
+    few = few and (options.scale == 1 or name != "cross_entropy")
     return f"few_{name}" if few and all(table.dtype == hidden.dtype for table in (weight, *others)) else name
 
 
@@ -50,7 +44,7 @@ def soft_embed(hidden: Tensor, tables: Tables) -> Soft:
 def soft_embed_backward(
     hidden: Tensor, tables: Tables, soft: Soft, grad: Tensor, needs: Sequence[bool]
 ) -> Gradients:
-    if needs[0] and any(needs[1:]) and threads() * hidden.numel() > _PARTIAL_SUMS:
+    if needs[0] and any(needs[1:]) and threads() * hidden.numel() > rules.PARTIAL_SUMS:
         # Asked for that gradient alone, the kernel takes the rows in blocks.
         d_hidden = _backward(hidden, tables, soft, grad, (True, False, False, False))[0]
         return d_hidden, *_backward(hidden, tables, soft, grad, (False, *needs[1:]))[1:]
@@ -108,7 +102,7 @@ def cross_entropy(
         hidden.dtype,
         *inputs,
         smoothing,
-        allows_int8(),
+        rules.allows_int8(),
         *outputs,
     )
     return losses, lse, (d_hidden, d_weight, d_bias)
@@ -146,7 +140,7 @@ def log_probs_backward(
         *map(matrix, (target, *found, *upstream)),
     )
     outputs = matrix(d_hidden), matrix(d_weight), row(d_bias)
-    run("log_probs_backward", hidden.dtype, *inputs, None, None, matrix(saved), allows_int8(), *outputs)
+    run("log_probs_backward", hidden.dtype, *inputs, None, None, matrix(saved), rules.allows_int8(), *outputs)
     return rounded(gradients, (hidden, weight, bias))
 
 

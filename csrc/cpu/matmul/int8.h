@@ -1,7 +1,7 @@
 // Operands of the 8-bit matmul. All rounding is dithered, so that equal numbers do not add up their errors.
 #pragma once
 
-#include "matmul/matmul.h"
+#include "matmul/short_sums.h"
 #include "simd/rounding.h"
 
 namespace aelfast {
@@ -45,15 +45,17 @@ AELFAST_INLINE Bits interleaved_bytes(Index row, Index col, F value) {
 }
 
 // A matrix as the right operand of a matmul: each column's step, 128 times the sum of its bytes, and then panels of
-// kWidth columns. The layout is the same for every instruction set.
+// kWidth columns. The layout is the same for every instruction set. A `bounded` tile has steps so coarse that the
+// sums of short_sums.h cannot overflow, which in a normal sample takes a sixth more.
 struct ByteTile {
   static constexpr Index kWidth = 64;
 
   float* data;
   Index cols, lanes, depth;
+  bool bounded;
 
-  ByteTile(void* data, Index cols, Index summed)
-      : data((float*)data), cols(cols), lanes(round_up(cols, 16)), depth(chunks(summed, 4)) {}
+  ByteTile(void* data, Index cols, Index summed, bool bounded = false)
+      : data((float*)data), cols(cols), lanes(round_up(cols, 16)), depth(chunks(summed, 4)), bounded(bounded) {}
 
   static Index size(Index cols, Index summed) { return round_up(cols, 16) * (2 + chunks(summed, 4)); }
 
@@ -70,6 +72,17 @@ struct ByteTile {
           most = at_least(most, at_least(larger_of(a, b), larger_of(c, d)));
           squares += (a * a + b * b) + (c * c + d * d);
         }
+        // A short sum has two bytes of each word in a run. Rounding adds under 1 to each, and 127 × 258 < 2^15.
+        for (Index first = 0; bounded && first < m.rows; first += 4 * kShortRun)
+          for (Index half = first; half < first + 4; half += 2) {
+            Vec sizes = {}, signed_sum = {};
+            for (Index i = 0; i < 2 * kShortRun; ++i) {
+              const Vec value = get(half + i / 2 * 4 + i % 2);
+              sizes += absolute(value), signed_sum += value;
+            }
+            const Vec of_one_sign = (sizes + absolute(signed_sum)) / 2;
+            most = at_least(most, of_one_sign * (126.0f / (257 - 2 * kShortRun)));
+          }
         const Vec step = most / 126, inverse = 1 / step;
         const Right words = from(col);
         Vec total = {};
@@ -88,6 +101,12 @@ struct ByteTile {
 
   // What is pending in `prefetcher` is spread over this and the following bands, `bands` in all.
   void multiply(Index rows, const Left& left, const Matrix& raw, Prefetcher& prefetcher, Index bands) const {
+#ifdef AELFAST_SHORT_SUMS
+    for (Index first = 0, calls = bands * chunks(cols, kWidth); bounded && first < cols; first += kWidth)
+      short_matmul(rows, left, from(first).columns(0, from(first).stride), into(raw).from(0, first), prefetcher,
+                   calls--);
+    if (bounded) return;
+#endif
     const Index groups = rows > 6 && rows <= 10 ? 2 : 1;  // Two even register tiles fetch more steadily.
     Index calls = bands * chunks(cols, kPanel) * groups;
     for (Index first = 0; first < cols; first += kPanel)

@@ -10,6 +10,31 @@ namespace {
 // its gradient smaller than forecast, and a second sample costs more than a larger first one.
 constexpr float kAim = 0.12f;
 
+// A sample whose weights sum to 1 in each row, with the threshold that it was drawn under and the rows' log-sum-exps.
+struct WeightedSample {
+  Sample sample;
+  float threshold, lse[kTailBlock];
+};
+
+// Calls work(a new WeightedSample) and returns its result, or NaN if the dense sweep would be cheaper.
+template <class F>
+double with_sample(Proposal& proposal, float threshold, F work) {
+  for (Index row = 0; row < proposal.rows; ++row) proposal.thresholds[row] = threshold;
+  const Index count = proposal.draw(INT64_MAX);
+  if (count > proposal.tiles * kSpan * (proposal.rows + 3) / 6) return kNaN;  // A few rows cost it as much as one.
+  const Buffer<Entry> entries(count);
+  WeightedSample drawn = {{entries(), count}, threshold};
+  proposal.weigh(drawn.sample);
+  double totals[kTailBlock] = {};
+  for (const Entry& entry : drawn.sample) totals[entry.row] += entry.weight;
+  for (Index row = 0; row < proposal.rows; ++row) {
+    if (!(totals[row] > 0 && totals[row] < 1e6)) return kNaN;
+    drawn.lse[row] = proposal.reference[row] * (1 / kLog2E) + __builtin_log(totals[row]), totals[row] = 1 / totals[row];
+  }
+  for (Entry& entry : drawn.sample) entry.weight *= totals[entry.row];
+  return work(drawn);
+}
+
 // Each row's sum of coefficient(entry) × (the entry's row of `table` - that of the row's `top` word).
 template <class F>
 AELFAST_FLAT void sum_entries(int threads, const Sample& sample, const Matrix& table, const Index* top,
@@ -39,7 +64,7 @@ AELFAST_FLAT void sum_entries(int threads, const Sample& sample, const Matrix& t
   sample.gather(threads, table, [&](Index part, const Entry* entries, const Entry* end) {
     const auto has_run = [&](Index count) {
       return end - entries >= count && entries[count - 1].row == entries->row &&
-             entries[count - 1].word / kSpan == entries->word / kSpan;
+             entries[count - 1].word / kGathered == entries->word / kGathered;
     };
     return has_run(4)   ? add_run(part, entries, Count<4>{})
            : has_run(2) ? add_run(part, entries, Count<2>{})
@@ -90,7 +115,39 @@ double variance_of(const Sample& sample, const Spread& spread, const Index* top,
   return variance;
 }
 
-// A block's sample, in its rows of the record.
+// The squared error that such sums would have if their logits were rounded to bfloat16, as stock PyTorch's are. To
+// first order a row's is the sum of coefficient × (rounding - mean rounding) × (word - mean word). Only likely words
+// count.
+template <class F>
+double stock_variance(const WeightedSample& drawn, const Matrix& table, Index rows, float scale, F coefficient) {
+  const Floats sums(rows, table.cols, 2);
+  const Matrix means = sums(0), errors = sums(1);
+  clear(means), clear(errors);
+  double masses[kTailBlock] = {}, roundings[kTailBlock] = {}, totals[kTailBlock] = {}, variance = 0;
+  const auto for_likely = [&](auto work) {
+    for (const Entry& entry : drawn.sample) {
+      if (entry.chance < 1 || entry.weight < 0.002f) continue;
+      const float logit = (__builtin_logf(entry.weight) + drawn.lse[entry.row]) / scale;
+      work(entry, (from_bf16(to_bf16(splat(logit)))[0] - logit) * scale);
+    }
+  };
+  for_likely([&](const Entry& entry, float rounding) {
+    masses[entry.row] += entry.weight, roundings[entry.row] += entry.weight * rounding;
+    add(Row(table, entry.word), Row(means, entry.row), entry.weight);
+  });
+  for_likely([&](const Entry& entry, float rounding) {
+    const float factor = coefficient(entry) * (rounding - roundings[entry.row] / masses[entry.row]);
+    add(Row(table, entry.word), Row(errors, entry.row), factor), totals[entry.row] += factor;
+  });
+  for (Index row = 0; row < rows; ++row) {
+    if (!masses[row]) continue;
+    add(Row(means, row), Row(errors, row), -totals[row] / masses[row]);
+    variance += dot(Row(errors, row), Row(errors, row));
+  }
+  return variance;
+}
+
+// A block's sample in its rows of the record: a header, and then the entries if there is room for them.
 struct SampleRecord {
   struct Header {
     int32_t count;
@@ -104,47 +161,48 @@ struct SampleRecord {
         entries((Entry*)floats.data + 1),
         capacity(floats.rows * (floats.cols - 1) * 4 / sizeof(Entry) - 1) {}
 
-  Sample sample() const { return {entries, header.count}; }
-
-  // Draws anew, with weights that sum to 1. Returns false if there is no room. `lse` gets the rows' log-sum-exps.
-  bool draw(Proposal& proposal, float threshold, float* lse) const {
-    for (Index row = 0; row < proposal.rows; ++row) proposal.thresholds[row] = threshold;
-    const Index count = proposal.draw(INT64_MAX);
-    if (count > capacity) return false;
-    header = {int32_t(count), threshold};
-    proposal.weigh(sample());
-    double totals[kTailBlock] = {};
-    for (const Entry& entry : sample()) totals[entry.row] += entry.weight;
-    for (Index row = 0; row < proposal.rows; ++row) {
-      if (!(totals[row] > 0 && totals[row] < 1e6)) return false;
-      lse[row] = proposal.reference[row] * (1 / kLog2E) + __builtin_log(totals[row]), totals[row] = 1 / totals[row];
-    }
-    for (Entry& entry : sample()) entry.weight *= totals[entry.row];
-    return true;
+  void keep(const WeightedSample& drawn) const {
+    header = {int32_t(drawn.sample.count <= capacity ? drawn.sample.count : 0), drawn.threshold};
+    memcpy(entries, drawn.sample.entries, header.count * sizeof(Entry));
   }
 };
 
-// The variance to allow, over the squared tolerance. Over few rows, an error strays further from its standard
-// deviation. Stock bfloat16 errs in proportion to the logits, so from a size of 9 on there may be slack.
-template <class F>
-double allowance(const Pack& pack, Index rows, F logit) {
-  double slack = 0;
-  for (Index row = 0; row < rows; ++row)
-    slack += __builtin_fminf(pack.most_slack(), __builtin_fmaxf(1, __builtin_fabsf(logit(row)) / 9)) / rows;
-  return slack * slack / (1 + 2.0 / rows);
-}
-
 inline double square(double value) { return value * value; }
+
+// Over few rows, an error strays further from its standard deviation.
+inline double margin(Index rows) { return 1 + 2.0 / rows; }
+
+// A `variance` over what is allowed, where `nominal` is the squared tolerance times the result's squared norm. Under
+// the accuracy rule, the tolerance moves with stock PyTorch's own error, by up to the pack's `slack` either way. The
+// rule would allow 4 times the variance stock().
+template <class F>
+double excess_of(double variance, double nominal, const Pack& pack, Index rows, F stock) {
+  if (!variance) return 0;
+  const double needed = variance * margin(rows), least = nominal / square(pack.slack());
+  if (needed <= least || pack.slack() == 1) return needed / least;
+  return needed / __builtin_fmin(nominal * square(pack.slack()), least + 2 * stock());
+}
 
 // A variance falls with about the threshold's power 1.4: as the threshold, and as the mass below it.
 inline float lowered(float threshold, double excess) { return threshold * __builtin_powf(excess, -0.7f); }
+
+// Calls work(a sample), which returns its variance over what is allowed, on ever larger ones until that is at most 1.
+// Returns whether it came to that.
+template <class F>
+bool sample_until_within(Proposal& proposal, float threshold, F work) {
+  for (int attempt = 0; attempt < 3; ++attempt) {
+    const double excess = with_sample(proposal, threshold, work);
+    if (excess <= 1 || !(excess < 1e6)) return excess <= 1;
+    threshold = lowered(threshold, 2 * excess);
+  }
+  return false;
+}
 
 // As embed_by_tiles.
 inline bool embed_by_importance(int threads, const Matrix& hidden, const Tables& tables, const Pack& pack,
                                 const Soft& soft, const Matrix& floats, const Matrix& origin) {
   const Index rows = hidden.rows;
   const Matrix& embedding = tables.embedding;
-  const SampleRecord record(floats);
   Proposal proposal(threads, hidden, tables.projection, pack);
 
   // The squared norm of the result, or else of its gradient, if the words' rows were orthonormal.
@@ -156,40 +214,44 @@ inline bool embed_by_importance(int threads, const Matrix& hidden, const Tables&
     forecast += origin ? __builtin_fmaxf(0, proposal.squares[row] + 1 - 2 * own)
                        : others + peak * peak * (1 - peak) * (1 - peak);
   }
-  const double allowed = allowance(pack, rows, [&](Index row) { return proposal.reference[row] / kLog2E; });
+  // Stock bfloat16 usually errs in proportion to the logits.
+  double slack = 0;
+  for (Index row = 0; row < rows; ++row)
+    slack += __builtin_fminf(pack.slack(), __builtin_fmaxf(1, __builtin_fabsf(proposal.reference[row]) / 13)) / rows;
+  const double allowed = square(slack) / margin(rows);
+  const double aim = pack.slack() > 1 ? kAim : kAim / 2.5;  // Slack can make up for a forecast that was too high.
   const double goal =
-      forecast * allowed * (origin ? 2 * kAim * square(pack.tolerance()) : kAim * square(pack.gradient_tolerance()));
+      forecast * allowed * (origin ? 2 * kAim * square(pack.tolerance()) : aim * square(pack.gradient_tolerance()));
   const auto in_range = [](float value) { return __builtin_fminf(kHighestThreshold, __builtin_fmaxf(1e-12f, value)); };
   const float guess = in_range(20 * goal / rows);  // Right if a twentieth of the mass lies below it.
   float threshold = in_range(lowered(guess, proposal.variance(guess) / goal));
 
   const Spread spread(embedding, pack, bool(origin));
   const auto weight_of = [](const Entry& entry) { return entry.weight; };
-  for (int attempt = 0; attempt < 3; ++attempt) {
-    float lse[kTailBlock], peak[kTailBlock] = {};
-    if (!record.draw(proposal, threshold, lse)) return false;
+  // Fills `soft`, and returns its variance over what is allowed.
+  const auto sum = [&](const WeightedSample& drawn) {
+    float peak[kTailBlock] = {};
     Index top[kTailBlock];
-    for (const Entry& entry : record.sample())
+    for (const Entry& entry : drawn.sample)
       if (const float p = entry.weight * entry.chance; p > peak[entry.row])
         peak[entry.row] = p, top[entry.row] = entry.word;
-    sum_entries(threads, record.sample(), embedding, top, soft.offset.slice(0, rows), weight_of);
+    sum_entries(threads, drawn.sample, embedding, top, soft.offset.slice(0, rows), weight_of);
     double size = 0;
     for (Index row = 0; row < rows; ++row) {
       const Row expected(soft.expected, row);
       copy(Row(soft.offset, row), expected), add(Row(embedding, top[row]), expected);
-      soft.top.at<Index>(row) = top[row], soft.lse.at<float>(row) = lse[row];
+      soft.top.at<Index>(row) = top[row], soft.lse.at<float>(row) = drawn.lse[row];
       size += origin ? squared_distance(expected, Row(embedding, origin.at<Index>(row))) : dot(expected, expected);
     }
-    const double variance = variance_of(record.sample(), spread, top, rows, threshold * threshold, weight_of);
-    const double excess = variance / (size * allowed * square(pack.tolerance()));
-    if (excess <= 1) return true;
-    if (!(excess < 1e6)) return false;
-    threshold = lowered(threshold, 2 * excess);
-  }
-  return false;
+    if (!origin) SampleRecord(floats).keep(drawn);
+    const double variance = variance_of(drawn.sample, spread, top, rows, square(drawn.threshold), weight_of);
+    return excess_of(variance, size * square(pack.tolerance()), pack, rows,
+                     [&] { return stock_variance(drawn, embedding, rows, tables.projection.scale, weight_of); });
+  };
+  return sample_until_within(proposal, threshold, sum);
 }
 
-// As embed_by_tiles_backward. If the forward pass's sample is too small for this gradient, it draws a larger one.
+// As embed_by_tiles_backward. It draws again if the forward pass's sample was not kept, or is too small.
 inline bool embed_by_importance_backward(int threads, const Matrix& hidden, const Tables& tables, const Pack& pack,
                                          const Soft& soft, const Matrix& floats, const Matrix& grad,
                                          const Matrix& d_hidden) {
@@ -202,11 +264,9 @@ inline bool embed_by_importance_backward(int threads, const Matrix& hidden, cons
     power += dot(Row(grad, row), Row(grad, row)) * Spread(tables.embedding, pack, false).median / grad.cols / rows;
   }
 
-  const double allowed = allowance(pack, rows, [&](Index row) { return soft.lse.at<float>(row); });
-
   // Fills `d_hidden`, and returns its variance over what is allowed.
-  const auto differentiate = [&](const SampleRecord& record) {
-    const Sample sample = record.sample();
+  const auto differentiate = [&](const WeightedSample& drawn) {
+    const Sample& sample = drawn.sample;
     const Buffer<float> products(sample.count);
     const auto product = [&](const Entry& entry) -> float& { return products()[&entry - sample.entries]; };
     // They are taken from the top word's, which keeps the digits of a sharp softmax.
@@ -221,20 +281,23 @@ inline bool embed_by_importance_backward(int threads, const Matrix& hidden, cons
     for (const Entry& entry : sample) product(entry) = scale * entry.weight * (product(entry) - means[entry.row]);
     sum_entries(threads, sample, tables.projection.weight, top, d_hidden.slice(0, rows), product);
     for (Index row = 0; row < rows; ++row) size += dot(Row(d_hidden, row), Row(d_hidden, row));
-    const double unit = record.header.threshold * scale;
+    const double unit = drawn.threshold * scale;
     const double variance =
         variance_of(sample, {tables.projection.weight, pack, true}, top, rows, unit * unit * power, product);
-    return variance ? variance / (size * allowed * square(pack.gradient_tolerance())) : 0;
+    return excess_of(variance, size * square(pack.gradient_tolerance()), pack, rows,
+                     [&] { return stock_variance(drawn, tables.projection.weight, rows, scale, product); });
   };
 
-  const SampleRecord saved(floats);
-  const double excess = differentiate(saved);
-  if (excess <= 1 || !(excess < 1e6)) return excess <= 1;
-  const Buffer<float> space(floats.rows * floats.cols);
-  const SampleRecord larger({(char*)space(), DType::f32, floats.rows, floats.cols, floats.cols});
+  const SampleRecord record(floats);
+  WeightedSample saved = {{record.entries, record.header.count}, record.header.threshold};
+  if (saved.sample.count) {
+    for (Index row = 0; row < rows; ++row) saved.lse[row] = soft.lse.at<float>(row);
+    const double excess = differentiate(saved);
+    if (excess <= 1 || !(excess < 1e6)) return excess <= 1;
+    saved.threshold = lowered(saved.threshold, 2 * excess);
+  }
   Proposal proposal(threads, hidden, tables.projection, pack);
-  float lse[kTailBlock];
-  return larger.draw(proposal, lowered(saved.header.threshold, 2 * excess), lse) && differentiate(larger) <= 1;
+  return sample_until_within(proposal, saved.threshold, differentiate);
 }
 
 }  // namespace

@@ -6,6 +6,7 @@
 #include "packed/importance_embed.h"
 #include "packed/tail_choice.h"
 #include "packed/tail_embed.h"
+#include "sweeps/few_rows.h"
 #include "sweeps/soft_embed.h"
 
 namespace aelfast {
@@ -65,7 +66,10 @@ class PackedSweeps {
                                              controller_);
       });
       if (done) return;
-      // A gradient that was too fine for the 8-bit path may also be too fine for that path's forward results.
+      // A gradient that was too fine for the 8-bit path may also be too fine for that path's forward results. The
+      // kernel for a few rows forms those again as it goes.
+      if (took_int8(floats) && block.count <= kFewRows)
+        return dense(x).few_soft_embed_backward(threads_, x, tables_, saved, of(grad), {of(d_hidden), {}, {}}, {});
       const SoftScratch exact(block.count, grad.cols);
       if (took_int8(floats)) dense(x).soft_embed(threads_, x, tables_, exact());
       dense(x).soft_embed_backward(threads_, x, tables_, took_int8(floats) ? exact() : saved, of(grad),

@@ -84,12 +84,20 @@ class Products {
     AELFAST_INLINE Vec get(Index i) const { return tile.value(raw, i) * step; }
   };
 
+  // Of a band of rows: adjacent ones, or any `count`.
+  void multiply(Index part, Index tile, Range rows, Prefetcher& prefetcher, Index bands) const {
+    const Left left = {bytes_for(tile) + rows.first * stride_, stride_, 1};
+    by_word(quantized_, tile).multiply(rows.count, left, raw_(part), prefetcher, bands);
+  }
+
   void multiply(Index part, Index tile, const Index* rows, Index count, Prefetcher& prefetcher, Index bands) const {
-    const float* const bytes = bytes_((tile * 3 + tile / kCopies) % kCopies);
+    const Index stride = stride_;
+    const float* const from = bytes_for(tile);
+    float* const to = gathered_(part);
     for (Index r = 0; r < count; ++r)
-      for (Index i = 0; i < stride_; i += kLanes)
-        store(gathered_(part) + r * stride_ + i, load(bytes + rows[r] * stride_ + i));
-    by_word(quantized_, tile).multiply(count, {gathered_(part), stride_, 1}, raw_(part), prefetcher, bands);
+      for (Index i = 0, first = rows[r] * stride; i < stride; i += kLanes)
+        store(to + r * stride + i, load(from + first + i));
+    by_word(quantized_, tile).multiply(count, {to, stride, 1}, raw_(part), prefetcher, bands);
   }
 
   // After `multiply`, for the row that had place `slot` in it.
@@ -117,6 +125,7 @@ class Products {
  private:
   // A row's rounding would be the same against every word. So tiles take turns among differently dithered copies.
   static constexpr Index kCopies = 8;
+  const float* bytes_for(Index tile) const { return bytes_((tile * 3 + tile / kCopies) % kCopies); }
 
   const Matrix x_, table_;
   const QuantizedTable quantized_;

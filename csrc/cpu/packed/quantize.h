@@ -6,33 +6,44 @@
 namespace aelfast {
 namespace {
 
-constexpr Index kHead = 1280;  // In a table that is sorted by its bias, the first words are always swept exactly.
-constexpr Index kSpan = 256;   // The words of a tile.
+constexpr Index kSpan = 256;  // The words of a tile.
+
+// The first words of `table`, in whole tiles, which `quantized` leaves out. They are always swept exactly.
+inline Index head_size(const Matrix& table, const QuantizedTable& quantized) {
+  return (chunks(table.rows, kSpan) - quantized.centroids.rows) * kSpan;
+}
 
 // Squared sizes of a tile's words, from which errors are forecast.
 struct TileStats {
-  float step;    // The coarsest step of a word's bytes.
-  float radius;  // The greatest distance from the centroid,
-  float energy;  // and the mean one.
-  float spread;  // The same, but larger if the words line up: a quarter of the spectral norm.
-  float reach;   // About the greatest distance from a word of the head.
+  float step;     // The coarsest step of a word's bytes.
+  float radius;   // The greatest distance from the centroid,
+  float energy;   // and the mean one.
+  float spread;   // The same, but larger if the words line up: a quarter of the spectral norm.
+  float reach;    // About the greatest distance from a word of the head.
+  float bounded;  // Not a size: 1 if the tile's bytes are `ByteTile::bounded`.
 };
+
+// Coarser bytes are made only where they multiply faster. Every instruction set reads both kinds.
+#ifdef AELFAST_SHORT_SUMS
+constexpr bool kBounded = true;
+#else
+constexpr bool kBounded = false;
+#endif
 
 inline const TileStats& stats_of(const QuantizedTable& table, Index tile) { return table.stats.at<TileStats>(tile); }
 
 // With a word in each lane, for x @ table.T.
 AELFAST_INLINE ByteTile by_word(const QuantizedTable& table, Index tile) {
-  return {table.by_word.address(tile), kSpan, table.centroids.cols};
+  return {table.by_word.address(tile), kSpan, table.centroids.cols, stats_of(table, tile).bounded != 0};
 }
 
 // With a column in each lane, for coefficients @ table.
 AELFAST_INLINE ByteTile by_column(const QuantizedTable& table, Index tile) {
-  return {table.by_column.address(tile), table.centroids.cols, kSpan};
+  return {table.by_column.address(tile), table.centroids.cols, kSpan, stats_of(table, tile).bounded != 0};
 }
 
 inline void pack_layout(int, Index width, Matrix sizes) {
-  const Index values[] = {kHead, kSpan, sizeof(TileStats) / 4, ByteTile::size(kSpan, width),
-                          ByteTile::size(width, kSpan)};
+  const Index values[] = {kSpan, sizeof(TileStats) / 4, ByteTile::size(kSpan, width), ByteTile::size(width, kSpan)};
   memcpy(sizes.data, values, sizeof values);
 }
 
@@ -76,6 +87,7 @@ inline void quantize(int threads, Matrix words, Matrix head, QuantizedTable to) 
       const Row centroid(to.centroids, tile);
       mean_row(some, first), copy(first, centroid);
       TileStats& stats = to.stats.at<TileStats>(tile) = {};
+      stats.bounded = kBounded;
       clear(residual);
       for (Index w = 0; w < some.rows; ++w) {
         const Row word(residual, w);

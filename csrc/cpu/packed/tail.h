@@ -24,6 +24,23 @@ inline float bias_of(const Projection& projection, Index word) {
   return projection.bias ? Row(projection.bias, 0).part(word, 1).get(0)[0] : 0;
 }
 
+// A row's 8-bit logits for a tile's words, formed a vector at a time.
+struct TileLogits {
+  Products::Span span;
+  const float* biases;
+  float shift;
+
+  AELFAST_INLINE Vec get(Index i) const { return span.get(i) + (load(biases + i) + shift); }
+
+  // Returns each lane's largest.
+  AELFAST_INLINE Vec write(float* to) const {
+    Vec most = splat(-kInfinity);
+#pragma GCC unroll 16
+    for (Index i = 0; i < kSpan; i += kLanes) store(to + i, get(i)), most = at_least(load(to + i), most);
+    return most;
+  }
+};
+
 // For each tile and row, the sum of its words' masses and of their squares.
 struct MassEstimate {
   Matrix masses, squares;
@@ -32,26 +49,24 @@ struct MassEstimate {
 // Logits here are in base 2, and relative to each row's `reference`. A word's mass is 2 to that power.
 class Tail {
  public:
-  // `weight` holds the words from `first` on.
-  Tail(int threads, const Matrix& hidden, const Projection& projection, const QuantizedTable& weight,
-       Index first = kHead)
+  Tail(int threads, const Matrix& hidden, const Projection& projection, const QuantizedTable& weight)
       : threads(threads),
         rows(hidden.rows),
         tiles(weight.centroids.rows),
+        head(head_size(projection.weight, weight)),
         hidden(hidden),
         products(threads, hidden, projection.weight, weight),
-        first_(first),
         projection_(projection),
         scale_(projection.scale * kLog2E) {}
 
   const int threads;
-  const Index rows, tiles;
+  const Index rows, tiles, head;
   const Matrix hidden;
   const Products products;
   float reference[kTailBlock] = {};
 
   Range words_of(Index tile) const {
-    const Index first = first_ + tile * kSpan;
+    const Index first = head + tile * kSpan;
     return {first, smaller(kSpan, projection_.weight.rows - first)};
   }
 
@@ -91,35 +106,25 @@ class Tail {
     for (Index w = words.count; w < kSpan; ++w) to[w] = -kInfinity;
   }
 
-  // After `products.multiply`. Returns each lane's largest.
-  AELFAST_INLINE Vec logits(Index part, Index tile, Index slot, Index row, const float* biases, float* to) const {
-    const Products::Span span = products.span(part, tile, slot, row, scale_);
-    const float shift = products.at_centroid(tile, row) * scale_ - reference[row];
-    Vec most = splat(-kInfinity);
-#pragma GCC unroll 16
-    for (Index i = 0; i < kSpan; i += kLanes) {
-      const Vec logit = span.get(i) + (load(biases + i) + shift);
-      store(to + i, logit);
-      most = at_least(logit, most);
-    }
-    return most;
+  // After `products.multiply`, for the row that had place `slot` in it.
+  AELFAST_INLINE TileLogits logits(Index part, Index tile, Index slot, Index row, const float* biases) const {
+    return {products.span(part, tile, slot, row, scale_), biases,
+            products.at_centroid(tile, row) * scale_ - reference[row]};
   }
 
-  // Calls work(tile, row, its logits, each lane's largest) for the tiles `mine`, and coming(tile) one tile earlier.
+  // Calls work(tile, row, its TileLogits) for the tiles `mine`, and coming(tile) one tile earlier.
   template <class F, class G>
   AELFAST_INLINE void for_logits(Index part, Range mine, F coming, G work) const {
     Prefetcher prefetcher;
-    Index all[kTailBlock];
-    for (Index row = 0; row < rows; ++row) all[row] = row;
-    alignas(64) float biases[kSpan], values[kSpan];
+    alignas(64) float biases[kSpan];
     for (Index tile = mine.first; tile < mine.end(); ++tile) {
       read_biases(tile, biases);
       if (tile + 1 < mine.end()) want(tile + 1, prefetcher), coming(tile + 1);
       for (Index b = 0, bands = chunks(rows, kBand); b < bands; ++b) {
         const Range band = share(rows, b, bands, 6);
-        products.multiply(part, tile, all + band.first, band.count, prefetcher, bands - b);
+        products.multiply(part, tile, band, prefetcher, bands - b);
         for (Index row = band.first; row < band.end(); ++row)
-          work(tile, row, values, logits(part, tile, row - band.first, row, biases, values));
+          work(tile, row, logits(part, tile, row - band.first, row, biases));
       }
     }
   }
@@ -156,11 +161,12 @@ class Tail {
                                    F found) const {
     for_logits(
         part, mine, [](Index) {},
-        [&](Index tile, Index row, float* values, Vec most) {
+        [&](Index tile, Index row, const TileLogits& logits) {
           Tally& tally = tallies[row];
           const float variance = noise(tile, row), limit = limits[row] - 6 * kLog2E * __builtin_sqrtf(variance);
+          alignas(64) float values[kSpan];
           float heavy = 0, heavy_squares = 0;
-          if (any_above(most, limit) && tally.room >= 0)
+          if (any_above(logits.write(values), limit) && tally.room >= 0)
             for_above(values, limit, [&](Index w) {
               const float logit = exact(row, words_of(tile).first + w), mass = __builtin_exp2f(logit);
               found(part, row, words_of(tile).first + w, logit);
@@ -178,13 +184,13 @@ class Tail {
         });
   }
 
-  const Index first_;
   const Projection projection_;
   const float scale_;
 };
 
-inline Projection head_of(const Projection& projection) {
-  return {projection.weight.slice(0, kHead), projection.bias ? projection.bias.columns(0, kHead) : Matrix{},
+inline Projection head_of(const Projection& projection, const Pack& pack) {
+  const Index head = head_size(projection.weight, pack.weight);
+  return {projection.weight.slice(0, head), projection.bias ? projection.bias.columns(0, head) : Matrix{},
           projection.scale};
 }
 

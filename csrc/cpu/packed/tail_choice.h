@@ -7,11 +7,12 @@
 namespace aelfast {
 namespace {
 
-// These two take one block of rows, and leave NaN in the `totals` of those that they could not do. k is up to kHead.
+// These two take one block of rows, and leave NaN in the `totals` of those that they could not do. The head has at
+// least k words.
 inline void topk_by_tiles(int threads, const Matrix& hidden, const Projection& projection, const Pack& pack,
                           const Matrix& values, const Matrix& words, float* totals) {
   const Index k = words.cols, rows = hidden.rows;
-  dense(hidden).topk(threads, hidden, head_of(projection), values, words);
+  dense(hidden).topk(threads, hidden, head_of(projection, pack), values, words);
   Tail tail(threads, hidden, projection, pack.weight);
   const Buffer<Candidate> heaps(rows * k, threads);
   const auto best = [&](Index part, Index row) { return Best{heaps(part) + row * k, k}; };
@@ -38,7 +39,7 @@ inline void topk_by_tiles(int threads, const Matrix& hidden, const Projection& p
 inline void sample_by_tiles(int threads, const Matrix& hidden, const Projection& projection, const Pack& pack,
                             const Matrix& uniform, const Matrix& values, const Matrix& words, float* totals) {
   const Index rows = hidden.rows;
-  dense(hidden).topk(threads, hidden, head_of(projection), values, words);
+  dense(hidden).topk(threads, hidden, head_of(projection, pack), values, words);
   Tail tail(threads, hidden, projection, pack.weight);
   float limits[kTailBlock];
   for (Index row = 0; row < rows; ++row)
@@ -54,7 +55,7 @@ inline void sample_by_tiles(int threads, const Matrix& hidden, const Projection&
     if (fractions[row] >= 1) in_tail[tails++] = row;
   }
   const auto pick = [&](const Matrix& m) { return m.pick(in_head, heads); };
-  dense(hidden).sample(threads, pick(hidden), head_of(projection),
+  dense(hidden).sample(threads, pick(hidden), head_of(projection, pack),
                        pick({(char*)fractions, DType::eight_bytes, rows, 1, 1}), pick(values), pick(words));
   const Index parts = smaller(threads, tails);
   parallel(threads, parts, [&](Index part) {

@@ -18,7 +18,10 @@ struct Record {
              floats.cols - 2 * tiles - 1} {}
 };
 
-inline Tables head_of(const Tables& tables) { return {head_of(tables.projection), tables.embedding.slice(0, kHead)}; }
+inline Tables head_of(const Tables& tables, const Pack& pack) {
+  const Projection head = head_of(tables.projection, pack);
+  return {head, tables.embedding.slice(0, head.weight.rows)};
+}
 
 // One block of rows. The error is held against the distance of `expected` from the embedding of each row's `origin`
 // word. Without those it is the norm, less any large part that all words share, since a gradient has none of that.
@@ -29,7 +32,7 @@ inline bool embed_by_tiles(int threads, const Matrix& hidden, const Tables& tabl
   const Index rows = hidden.rows;
   const Matrix& embedding = tables.embedding;
   const Floats head_offsets(rows, embedding.cols);
-  dense(hidden).soft_embed(threads, hidden, head_of(tables), {soft.expected, head_offsets(), soft.top, soft.lse});
+  dense(hidden).soft_embed(threads, hidden, head_of(tables, pack), {soft.expected, head_offsets(), soft.top, soft.lse});
 
   Tail tail(threads, hidden, tables.projection, pack.weight);
   struct Best {
@@ -84,7 +87,7 @@ inline bool embed_by_tiles(int threads, const Matrix& hidden, const Tables& tabl
     for (Index row = 0; row < rows; ++row) {
       const Row first(embedding, top[row]), in_head(embedding, head_top[row]), head(head_offsets(), row);
       const Row offset(soft.offset, row), expected(soft.expected, row), sum = others.sum(row);
-      const float rest = others.total(row), mass = head_mass[row] + rest + (top[row] < kHead ? 0 : peak[row]);
+      const float rest = others.total(row), mass = head_mass[row] + rest + (top[row] < tail.head ? 0 : peak[row]);
       offset.fill([&](Index i) {
         const Vec of_head = head.get(i) + (in_head.get(i) - first.get(i));
         return (head_mass[row] * of_head + (sum.get(i) - rest * first.get(i))) * (1 / mass);
@@ -108,7 +111,7 @@ inline bool embed_by_tiles_backward(int threads, const Matrix& hidden, const Tab
   const Matrix& weight = tables.projection.weight;
   const float scale = tables.projection.scale;
   const Floats of_head(rows, weight.cols);
-  dense(hidden).soft_embed_backward(threads, hidden, head_of(tables), soft, grad, {of_head(), {}, {}}, {});
+  dense(hidden).soft_embed_backward(threads, hidden, head_of(tables, pack), soft, grad, {of_head(), {}, {}}, {});
 
   Tail tail(threads, hidden, tables.projection, pack.weight);
   Index top[kTailBlock];
@@ -118,7 +121,7 @@ inline bool embed_by_tiles_backward(int threads, const Matrix& hidden, const Tab
     const Row upstream(grad, row), head(of_head(), row);
     tail.reference[row] = soft.lse.at<float>(row) * kLog2E, top[row] = soft.top.at<Index>(row);
     mean_product[row] = dot(upstream, Row(soft.expected, row));
-    if (top[row] >= kHead)
+    if (top[row] >= tail.head)
       add(Row(weight, top[row]), head,
           -scale * __builtin_exp2f(tail.exact(row, top[row])) * dot(upstream, Row(soft.offset, row)));
     known += dot(head, head) / (scale * scale);

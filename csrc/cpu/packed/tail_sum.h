@@ -64,7 +64,7 @@ class TailSum {
     double allowed = budget * budget * (known + forecast.size);
     for (int attempt = 0; attempt < 3 && forecast.least_error <= allowed; ++attempt) {
       const double expected =
-          plan(forecast, 0.6 * allowed / (controller.skipping * controller.margin), controller.sums++);
+          plan(forecast, kSkippingShare * allowed / (controller.skipping * controller.margin), controller.sums++);
       heavy_above_ = 2e-4 * allowed / controller.entries;
       const Errors errors = sweep();
       if (errors.too_many_entries) break;
@@ -87,6 +87,9 @@ class TailSum {
   static constexpr float kTableNoise = 1e-4f;           // The variance of a table's rounding over its energy.
   static constexpr float kCoefficientNoise =
       8.0f / (I8::kLevels * I8::kLevels);  // About the same for a tile's coefficients.
+
+  // Of the allowed variance. A second sweep costs far more than a few more tiles, and 7-bit rows round more.
+  static constexpr double kSkippingShare = I8::kLevels < 127 ? 0.5 : 0.6;
 
   struct Forecast {
     double size, least_error;  // Squared: of the sum, and of the rounding that no few exact entries would remove.
@@ -158,7 +161,7 @@ class TailSum {
       total += forecast.bins[bin];
     skip_below_ = bin_start(bin), audit_turn_ = turn % period_;
     for (Index row = 0; row < tail_.rows; ++row)
-      if (const Index tile = (top_[row] - kHead) / kSpan; top_[row] >= kHead)
+      if (const Index tile = (top_[row] - tail_.head) / kSpan; top_[row] >= tail_.head)
         risks_().at<float>(tile, row) = worst_risks_()[tile] = kInfinity;
     return total;
   }
@@ -257,7 +260,7 @@ class TailSum {
     Thread& mine = *threads_(part);
     alignas(64) float values[kSpan];
     const Range words = tail_.words_of(tile);
-    const Vec most = tail_.logits(part, tile, slot, row, biases, values);
+    const Vec most = tail_.logits(part, tile, slot, row, biases).write(values);
     const bool has_top = top_[row] >= words.first && top_[row] < words.end();
     if (has_top) values[top_[row] - words.first] = -kInfinity;
 

@@ -1,4 +1,7 @@
-"""The rules for packed tables: which tables gain, by which method, and within what error."""
+"""The CPU's rules about sizes and instruction sets: which kernel a call gets, and within what error.
+
+Those for a GPU are in `gpu/limits.py`.
+"""
 
 import os
 from collections.abc import Iterator
@@ -8,6 +11,16 @@ from contextvars import ContextVar
 import torch
 from torch import Tensor
 
+BF16_SETS = ("avx512_bf16", "amx")  # They multiply bfloat16.
+SEVEN_BIT_SETS = ("avx2", "avx512")  # They add pairs of 8-bit products in 16 bits, so a row gets 7 bits.
+FLOAT_SETS = ("portable",)  # They have no 8-bit products.
+
+# Each thread sums a gradient of the rows over its own words. This bounds the floats in all those sums.
+PARTIAL_SUMS = 1 << 25
+FEW_ROWS_FROM = 1 << 18  # The elements of the smallest weight that gains from the kernels for a few rows.
+FEWEST_GRU_STEPS = 3  # Below this, packing a GRU's weights costs more than it saves.
+
+# Packed tables.
 FEWEST_WORDS = 5000  # A smaller vocabulary has too little tail to gain from.
 WIDEST = 1 << 16  # A longer sum of bytes could overflow.
 MOST_K = 64  # For top-k. Beyond it, too many words are candidates.
@@ -15,6 +28,16 @@ FINEST_TOLERANCE = 0.001  # Under it, nearly every call would fall back.
 AUTO_TOLERANCE = 0.003  # On float32 tables, where the hardware left no other choice of precision.
 _LINE = 32  # A table's rows are zero-padded to whole cache lines.
 _INT8 = ContextVar("int8", default=True)
+
+
+def has_few_rows(hidden: Tensor, weight: Tensor) -> bool:
+    """Whether they get the kernels of few_rows.h, whose last bits differ: only if they train the weight."""
+    return weight.requires_grad and hidden.shape[0] <= 8 and weight.numel() >= FEW_ROWS_FROM
+
+
+def crowds_a_gru(data: Tensor, steps: int) -> bool:
+    """With thousands of sequences torch's matmuls are at their peak, and it touches less new memory."""
+    return data.dim() == 3 and data.shape[:2].numel() >= 4096 * steps
 
 
 def allows_int8() -> bool:
@@ -47,13 +70,13 @@ def tolerances(dtype: torch.dtype, tolerance: float | None) -> tuple[float, floa
     return (0.003, 0.007, 2.0) if dtype == torch.bfloat16 else (0.0, 0.0, 1.0)
 
 
-def suits(weight: Tensor, tolerance: float | None) -> bool:
+def packs(weight: Tensor, tolerance: float | None) -> bool:
     words, width = weight.shape
     allowed = tolerances(weight.dtype, None)[0] if tolerance is None else tolerance
     return words >= FEWEST_WORDS and width <= WIDEST and allowed >= FINEST_TOLERANCE
 
 
-def order(weight: Tensor, bias: Tensor | None) -> Tensor | None:
+def word_order(weight: Tensor, bias: Tensor | None) -> Tensor | None:
     """The ids from the likeliest to the rarest, or None if the bias does not tell. This affects only speed.
 
     A narrow model keeps the words' frequencies in its bias. A wide one has room for them in its weight.
@@ -62,6 +85,11 @@ def order(weight: Tensor, bias: Tensor | None) -> Tensor | None:
         return None
     values, ids = bias.float().sort(descending=True, stable=True)
     return ids if weight.shape[1] < 512 or values.softmax(0)[:1000].sum() > 0.5 else None
+
+
+def head(instruction_set: str) -> int:
+    """How many of the likeliest words are swept exactly, in whole tiles. It bounds the others' rounding."""
+    return 2560 if instruction_set in SEVEN_BIT_SETS else 1280
 
 
 def padded(table: Tensor) -> Tensor:
