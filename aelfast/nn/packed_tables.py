@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from aelfast import kernels
-from aelfast.kernels import rules
-from aelfast.kernels.interface import COUNTED, Options, Pack
+from aelfast.kernels import reference, rules
+from aelfast.kernels.interface import COUNTED, Pack
 from aelfast.nn.projection import FrozenProjection
 from aelfast.ops import _checks
+from aelfast.ops._options import gumbel_seeds, options_of
 from aelfast.ops.approximate_embedding import soft_embed
 from aelfast.ops.packed import packed_soft_embed
 
@@ -94,17 +95,27 @@ class PackedTables(FrozenProjection, nn.Module):
         other._set_embedding(embedding, tied=False)
         return other
 
-    def approximate_embedding(self, hidden: Tensor, *, temperature: float = 1.0) -> Tensor:
+    def approximate_embedding(
+        self,
+        hidden: Tensor,
+        *,
+        temperature: float = 1.0,
+        softcap: float | None = None,
+        gumbel: bool = False,
+        straight_through: bool = False,
+        generator: torch.Generator | None = None,
+    ) -> Tensor:
         """As `aelfast.approximate_embedding`: (..., D), in the tables' dtype."""
         rows = self._rows(hidden)
-        arguments, scale = (rows, self.weight, self.embedding, self.bias), _checks.inverse(temperature)
-        pack = self.pack_for(rows)
-        found = (
-            packed_soft_embed(*arguments, scale, pack)
-            if pack
-            else soft_embed(*arguments, Options(scale), rows.dtype)
-        )
-        return _checks.as_given(found[0], hidden)
+        seeds = gumbel_seeds(rows.shape[:1], rows.device, generator) if gumbel else None
+        arguments = rows, self.weight, self.embedding, self.bias
+        options = options_of(temperature, softcap, seeds)
+        if options.only_scales and (pack := self.pack_for(rows)):
+            soft, _, _, top, *_ = packed_soft_embed(*arguments, options.scale, pack)
+        else:
+            soft, _, _, top, _ = soft_embed(*arguments, options, rows.dtype)
+        result = reference.straight_through(soft, self.embedding, top) if straight_through else soft
+        return _checks.as_given(result, hidden)
 
     def pack_for(self, rows: Tensor) -> list[Tensor]:
         # The module may have been moved or cast since it was packed. The pack stays as it was.

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from aelfast.kernels import rules
-from aelfast.kernels.interface import PLAIN, Options, wide
+from aelfast.kernels.interface import Options, wide
 from aelfast.ops import _checks, packed
 from aelfast.ops._options import checked_bans, options_of
 from aelfast.ops.linear_cross_entropy import checked_target, cross_entropy
@@ -78,7 +78,14 @@ class FrozenProjection:
         return self._chosen(hidden, *draw(*sweeps, options, top_k, self.weight.shape[0], uniform))
 
     def cross_entropy(
-        self, hidden: Tensor, target: Tensor, *, reduction: str = "mean", ignore_index: int = -100
+        self,
+        hidden: Tensor,
+        target: Tensor,
+        *,
+        reduction: str = "mean",
+        ignore_index: int = -100,
+        temperature: float = 1.0,
+        softcap: float | None = None,
     ) -> Tensor:
         """As `linear_cross_entropy`, for word ids `target` (...). Without a gradient it is always exact."""
         rows, weight = self._rows(hidden), self.weight
@@ -87,13 +94,14 @@ class FrozenProjection:
         counted, summed = (ids >= 0).to(wide(rows.dtype)), reduction != "none"
         ids = self._places(ids)
         recorded = torch.is_grad_enabled() and rows.requires_grad
-        if recorded and (pack := self.pack_for(rows)):
+        options = options_of(temperature, softcap)
+        if recorded and options.only_scales and options.scale == 1 and (pack := self.pack_for(rows)):
             rows = rows.where(ids[:, None] >= 0, 0)
             loss = packed.packed_cross_entropy(rows, weight, self.bias, ids.clamp(min=0), pack)[0] * counted
             loss = loss.sum() if summed else loss
         else:
             needs = [recorded and summed, False, False]
-            loss = cross_entropy(rows, weight, self.bias, PLAIN, ids, counted, 0.0, summed, needs, False)[0]
+            loss = cross_entropy(rows, weight, self.bias, options, ids, counted, 0.0, summed, needs, False)[0]
         if reduction != "mean":
             return loss if summed else loss.reshape(target.shape)
         total = counted.sum()  # With nothing to average, torch's loss is NaN and its gradients are zero.

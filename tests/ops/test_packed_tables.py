@@ -33,6 +33,39 @@ def call(tables, method, hidden):
     return (tables.topk(hidden, 3) if method == "topk" else tables.sample(hidden, uniform=ids / 100))[0]
 
 
+@needs_int8
+@pytest.mark.parametrize(
+    ("method", "options", "packed"),
+    [
+        ("approximate_embedding", {"straight_through": True}, True),
+        ("approximate_embedding", {"softcap": 9.0}, False),
+        ("approximate_embedding", {"gumbel": True}, False),
+        ("cross_entropy", {"softcap": 9.0}, False),
+        ("cross_entropy", {"temperature": 0.7}, False),
+    ],
+)
+def test_an_option_is_honoured_by_the_pack_or_by_the_dense_kernels(parts, method, options, packed):
+    order = parts[1].argsort(descending=True)  # The pack's own, so that a word gets the same Gumbel noise.
+    weight, bias, embedding = (part[order] for part in parts)
+    tables, hidden = (
+        aelfast.PackedTables(weight, bias, embedding, tolerance=0.003),
+        torch.randn(9, HIDDEN) / 3,
+    )
+    ops = {
+        "approximate_embedding": (aelfast.approximate_embedding, {"embedding": embedding, "bias": bias}, {}),
+        "cross_entropy": (aelfast.linear_cross_entropy, {"linear_bias": bias}, {"target": torch.arange(9)}),
+    }
+    op, own, shared = ops[method]
+
+    def results(function):
+        torch.manual_seed(1)
+        return with_gradients(lambda x: function(x, **shared, **options), [hidden])
+
+    ours, dense = results(getattr(tables, method)), results(lambda x, **more: op(x, weight, **own, **more))
+    assert max(error(mine, theirs.double()) for mine, theirs in zip(ours, dense, strict=True)) < 0.003
+    assert bool(tables.stats[method].int8) == packed
+
+
 @pytest.mark.parametrize("tolerance", [0, 0.003])
 def test_equals_the_ops_on_any_leading_shape(default_device, parts, tolerance):
     weight, bias, embedding = (part.to(default_device) for part in parts)
