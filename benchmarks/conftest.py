@@ -49,7 +49,13 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
         if item.name in HEADLINES:
             item.add_marker("headline")
     if _TURNS in config.stash:
-        items.sort(key=lambda item: (not item.name.startswith(_SLOWEST), item.name not in HEADLINES))
+        items.sort(key=_urgency, reverse=True)
+
+
+def _urgency(item: Any) -> tuple[bool, bool, float]:
+    """A run that is cut short loses the rows with the lowest targets."""
+    target = item.callspec.params.get("target", 2) if hasattr(item, "callspec") else 2
+    return item.name.startswith(_SLOWEST), item.name in HEADLINES, target
 
 
 @pytest.hookimpl(tryfirst=True)  # Before the fixtures.
