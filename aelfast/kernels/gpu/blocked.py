@@ -126,7 +126,8 @@ def log_probs_backward(
 def summaries(hidden: Tensor, weight: Tensor, biases: Tensor, options: Options) -> Iterator[choose.Summaries]:
     words, tiles, numbers = len(weight), len(biases) // MAX_TILE.value, numbers_of(options)
     shifts, dropped = None if options.restricts else biases, 1 - options.top_p or None
-    for block, products in _blocks(*_aligned(hidden, weight), biases):
+    states, weight = _aligned(hidden, weight)
+    for block, products in _blocks(states, weight, biases):
         if options.restricts:
             banned = None if options.banned is None else dense(options.banned[block])
             launch(

@@ -1,5 +1,5 @@
 # ruff: noqa: ANN001, ANN201 (Triton reads annotations as types of its own)
-# mypy: allow-untyped-defs
+# mypy: allow-untyped-defs, disable-error-code="assignment"
 """The logits' gradients dS, from a few numbers for each row.
 
 `terms` (count, padded rows) has a row's log-sum-exp in base 2; its weight in the loss, or g·expected; the
