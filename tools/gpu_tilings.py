@@ -1,4 +1,4 @@
-"""Time the papers' sweeps in every tiling that fits this GPU, best guess first, and on cuBLAS."""
+"""Time the papers' Triton sweeps in every tiling that fits this GPU, best guess first, and on cuBLAS."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from aelfast.doctor import checks, timing
-from aelfast.kernels.gpu import sweeps, tilings
+from aelfast.kernels.gpu import hopper, sweeps, tilings
 from aelfast.kernels.interface import PLAIN, Tables
 
 WORDS, HIDDEN, WIDTH = 150_000, 200, 300
@@ -69,6 +69,7 @@ def trials(sweep: Sweep, device: torch.device) -> Iterator[tuple[str, float, flo
     tilings.plan.cache_clear()
 
 
+@mock.patch.object(hopper, "plan", lambda *_: None)  # Its kernels have one tiling.
 def main(device: torch.device) -> None:
     wrong = 0
     for name, sweep in passes(device):

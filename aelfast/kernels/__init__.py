@@ -97,7 +97,7 @@ def saved_rows(hidden: Tensor, words: int) -> int:
         _native(hidden.device, hidden.dtype) and hidden.dtype == torch.float32 and hidden.shape[1] >= 128
     ):
         return 0
-    return torch.sym_min(hidden.shape[0], _SAVED_BYTES // (4 * words * 64) * 64)
+    return torch.sym_min(hidden.shape[0], _SAVED_BYTES // (4 * words * 64) * 64)  # type: ignore[return-value]
 
 
 def takes_scan(device: torch.device, dtype: torch.dtype, hidden: int, attention_width: int = 0) -> bool:

@@ -94,6 +94,7 @@ def compiling(card, run=lambda launched: None):
         patch.setattr(triton.runtime.driver, "_active", Driver(card, run))
         patch.setattr(CUDABackend, "make_cubin", make_cubin)
         patch.setattr(launch, "_LOADED", {})
+        patch.setattr(kernels, "has_hopper_sweeps", lambda device: False)  # Those are not Triton's.
         pretend_card(patch, card)
         yield launch._LOADED
 

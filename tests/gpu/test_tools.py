@@ -102,6 +102,7 @@ def test_the_sweep_of_tilings_tries_each_and_cublas(monkeypatch):
     shapes = []
     monkeypatch.setattr(gpu_tilings, "WORDS", 100)
     monkeypatch.setattr(gpu_tilings, "REPEATS", 1)
+    monkeypatch.setattr(sweeps.hopper, "plan", lambda *_: None)
     monkeypatch.setattr(timing, "alone", lambda work, device: len(work()))
     monkeypatch.setattr(tilings, "card", lambda device: CARDS["sm_90"])
     for module in (sweeps, blocked, launch, merge, table, tiles):
