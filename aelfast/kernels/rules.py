@@ -13,6 +13,7 @@ from torch import Tensor
 
 BF16_SETS = ("avx512_bf16", "amx")  # They multiply bfloat16.
 SEVEN_BIT_SETS = ("avx2", "avx512")  # They add pairs of 8-bit products in 16 bits, so a row gets 7 bits.
+AVX2_SETS = ("avx2", "avx_vnni")
 FLOAT_SETS = ("portable",)  # They have no 8-bit products.
 
 # Each thread sums a gradient of the rows over its own words. This bounds the floats in all those sums.
@@ -30,9 +31,13 @@ _LINE = 32  # A table's rows are zero-padded to whole cache lines.
 _INT8 = ContextVar("int8", default=True)
 
 
-def has_few_rows(hidden: Tensor, weight: Tensor) -> bool:
-    """Whether they get the kernels of few_rows.h, whose last bits differ: only if they train the weight."""
-    return weight.requires_grad and hidden.shape[0] <= 8 and weight.numel() >= FEW_ROWS_FROM
+def has_few_rows(hidden: Tensor, weight: Tensor, instruction_set: str) -> bool:
+    """Whether they get the kernels of few_rows.h. Their last bits differ, so only calls with gradients do.
+
+    For a frozen weight they pay at one row, unless the set's own matmul has a form for so few.
+    """
+    most = 8 if weight.requires_grad else int(hidden.requires_grad and instruction_set in AVX2_SETS)
+    return hidden.shape[0] <= most and weight.numel() >= FEW_ROWS_FROM
 
 
 def crowds_a_gru(data: Tensor, steps: int) -> bool:

@@ -69,6 +69,19 @@ def test_a_nan_stays_in_its_row_and_an_ignored_one_counts_for_nothing(device, ke
     assert all(name.startswith("few_") for name in kernels_run())
 
 
+def test_one_row_that_alone_gets_a_gradient(kernels_run, monkeypatch):
+    if "avx2" not in kernels.native.instruction_sets():
+        pytest.skip("needs AVX2")
+    monkeypatch.setenv("AELFAST_ISA", "avx2")
+    hidden, weight, embedding, bias = inputs("cpu", 1, torch.float32, "sharp")
+    check_against_formula(
+        lambda h: aelfast.approximate_embedding(h, weight, embedding, bias),
+        lambda h: F.linear(h, weight.to(h), bias.to(h)).softmax(1) @ embedding.to(h),
+        [hidden],
+    )
+    assert kernels_run() == {"few_soft_embed", "few_soft_embed_backward"}
+
+
 def test_without_gradients_a_row_keeps_the_bits_of_any_batch(kernels_run):
     hidden, weight, embedding, bias = inputs("cpu", 20, torch.float32, "long-tailed")
     embed = partial(

@@ -73,6 +73,18 @@ def test_importance_sampling_in_float32(int8_set, tied):
     )
 
 
+def test_a_gradient_that_is_too_fine_for_a_few_rows_sample_falls_back_alone(int8_set):
+    """The upstream gradient meets only the rare words' embeddings, of which few are drawn."""
+    hidden, weight = like_a_language_model(rows=3)
+    embedding = torch.randn(len(weight), 8)
+    embedding[weight[:, 3] > weight[:, 3].median(), 0] = 0
+    tables = aelfast.PackedTables(weight, None, embedding, tolerance=TOLERANCE)
+    ours, plain = tables.approximate_embedding, formulas(weight, embedding, None, None)[1]
+    found = with_gradients(lambda x: ours(x)[:, 0], [hidden])[1]
+    assert error(found, with_gradients(lambda x: plain(x)[:, 0], [hidden], torch.float64)[1]) < TOLERANCE
+    assert tables.stats["approximate_embedding"] == (3, 3)
+
+
 def test_rows_too_wide_for_one_pass_of_the_tile_registers(int8_set):
     hidden, weight = like_a_language_model(5003, 1030, 2)
     tables = aelfast.PackedTables(weight.bfloat16())

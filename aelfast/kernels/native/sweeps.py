@@ -8,6 +8,7 @@ from torch import Tensor
 from aelfast.kernels import chunked, rules
 from aelfast.kernels.interface import FEW_ROWS, Gradients, LogProbs, Options, Soft, Tables, rounded
 from aelfast.kernels.native.binding import (
+    instruction_set,
     matrix,
     projection_fields,
     row,
@@ -18,7 +19,7 @@ from aelfast.kernels.native.binding import (
 
 
 def _kernel(name: str, options: Options, hidden: Tensor, weight: Tensor, *others: Tensor) -> str:
-    few = rules.has_few_rows(hidden, weight) and options.only_scales
+    few = rules.has_few_rows(hidden, weight, instruction_set()) and options.only_scales
     few = few and (options.scale == 1 or name != "cross_entropy")
     return f"few_{name}" if few and all(table.dtype == hidden.dtype for table in (weight, *others)) else name
 
