@@ -158,7 +158,7 @@ def summary(results: Results) -> Iterator[str]:
             for each in results.values()
         ]
         cells = [
-            f"{statistics.median(some):.1f} ({min(some):.2f}–{max(some):.1f})" if some else ""
+            f"{statistics.median(some):.1f} ({min(some):.2f}–{max(some):.2f})" if some else ""
             for some in ratios
         ]
         yield f"| {work} | {' | '.join(cells)} |"

@@ -12,6 +12,7 @@ from tests.ops.conftest import ALL_SETS
 from tests.tables import HIDDEN, KINDS, make_tables
 
 TOLERANCE = 0.003
+FIRST_AND_LAST = list(dict.fromkeys(ALL_SETS[1:2] + ALL_SETS[-1:]))
 pytestmark = pytest.mark.skipif(len(ALL_SETS) < 2, reason="needs an instruction set with 8-bit products")
 
 
@@ -94,14 +95,15 @@ def test_rows_too_wide_for_one_pass_of_the_tile_registers(int8_set):
     assert tables.stats["topk"] == (2, 0)
 
 
-@pytest.mark.parametrize("packed_on", dict.fromkeys(ALL_SETS[1:2] + ALL_SETS[-1:]))
-def test_the_largest_bytes_do_not_overflow_wherever_they_were_packed(int8_set, monkeypatch, packed_on):
+@pytest.mark.parametrize("used_on", FIRST_AND_LAST)
+@pytest.mark.parametrize("packed_on", FIRST_AND_LAST)
+def test_the_largest_bytes_do_not_overflow_wherever_they_were_packed(monkeypatch, packed_on, used_on):
     """Every feature of a row or a word has the same size and sign, so each sum is as large as can be."""
     weight, hidden = torch.randn(6011, 1).expand(-1, 70) / 70, torch.tensor([[1.0], [-1.0]]).expand(-1, 70)
     bias = -torch.arange(1.0, 6012).log()
-    with monkeypatch.context() as packing:
-        packing.setenv("AELFAST_ISA", packed_on)
-        tables = aelfast.PackedTables(weight, bias, tolerance=TOLERANCE)
+    monkeypatch.setenv("AELFAST_ISA", packed_on)
+    tables = aelfast.PackedTables(weight, bias, tolerance=TOLERANCE)
+    monkeypatch.setenv("AELFAST_ISA", used_on)
     exact = F.linear(hidden, weight, bias).log_softmax(1).topk(3)
     torch.testing.assert_close(tables.topk(hidden, 3), tuple(exact), rtol=0, atol=TOLERANCE)
     assert tables.stats["topk"] == (2, 0)
@@ -117,7 +119,7 @@ def test_a_nan_stays_in_its_row_without_a_bias(int8_set):
     assert tables.stats["topk"] == tables.stats["sample"] == (2, 1)
 
 
-@pytest.mark.parametrize("name", dict.fromkeys(ALL_SETS[1:2] + ALL_SETS[-1:]))
+@pytest.mark.parametrize("name", FIRST_AND_LAST)
 @pytest.mark.parametrize("method", ["tiles", "importance sampling"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_tolerance_on_any_tables(monkeypatch, name, method, kind):

@@ -83,9 +83,10 @@ def add_embedding(pack: Pack, embedding: Tensor, tied: bool) -> Pack:
 
 
 def record_size(pack: Pack, width: int) -> int:
-    """That of a `Record` or a `SampleRecord` in csrc/cpu/packed. The second holds V / 6 entries."""
+    """That of a `Record` or a `SampleRecord` in csrc/cpu/packed. The second holds an entry of 4 floats
+    for a sixth of the words, or in float32, whose finer tolerance draws more, for a quarter."""
     if pack.priorities.numel():
-        return pack.priorities.shape[1] // 6 * 4
+        return pack.priorities.shape[1] // (4 if pack.weight_centroids.dtype == torch.float32 else 6) * 4
     return 2 * pack.weight_centroids.shape[0] + width + 1
 
 

@@ -21,7 +21,9 @@ template <class F>
 double with_sample(Proposal& proposal, float threshold, F work) {
   for (Index row = 0; row < proposal.rows; ++row) proposal.thresholds[row] = threshold;
   const Index count = proposal.draw(INT64_MAX);
-  if (count > proposal.tiles * kSpan * (proposal.rows + 3) / 6) return kNaN;  // A few rows cost it as much as one.
+  // A drawn word costs about this many of the dense sweep's, which takes as long for a few rows as for one.
+  constexpr Index kCost = kLanes == 16 ? 6 : 4;
+  if (count > proposal.tiles * kSpan * (proposal.rows + 3) / kCost) return kNaN;
   const Buffer<Entry> entries(count);
   WeightedSample drawn = {{entries(), count}, threshold};
   proposal.weigh(drawn.sample);
