@@ -61,6 +61,12 @@ def _loss(p: Problem, plain: bool) -> Tensor:
     return aelfast.linear_cross_entropy(p.hidden, p.weight, p.numbers(), linear_bias=p.bias)
 
 
+def _log_probs(p: Problem, plain: bool) -> Tensor:
+    if plain:
+        return torch.cat(reference.log_probs(p.hidden, p.weight, p.bias, p.numbers()))
+    return torch.cat(aelfast.linear_log_probs(p.hidden, p.weight, p.numbers(), p.bias))
+
+
 def _topk(p: Problem, plain: bool) -> Tensor:
     """Words that nearly tie may change places, so the ids are judged by their exact log-probabilities."""
     exact = p.log_probs()
@@ -119,6 +125,7 @@ Case = Callable[[Problem, bool], Tensor]
 CASES: dict[str, tuple[Case, Callable[[Tensor], str]]] = {
     "approximate_embedding, nn.ApproximateEmbedding": (_embedding, _sweeps),
     "linear_cross_entropy, nn.LinearCrossEntropyLoss": (_loss, _sweeps),
+    "linear_log_probs": (_log_probs, _sweeps),
     "linear_topk": (_topk, _sweeps),
     "linear_sample": (_sample, _sweeps),
     "nn.GRU": (_gru, _scan),
