@@ -8,6 +8,14 @@
 
 namespace aelfast {
 
+// With one sequence to a block, half the warps do the cells, and their registers hold more of the weights.
+enum Kind { kSingle, kGrouped, kAttending };
+
+template <class V>
+AELFAST_DEVICE V* row_of(V* matrix, int row, int width) {
+  return matrix + int64_t{row} * width;
+}
+
 struct Sequences {
   const int64_t* offsets;  // (steps + 1,): each step's first packed row. Null if every sequence runs every step.
   int batch, steps, group;
@@ -31,8 +39,7 @@ struct Sequences {
 
 // The sequences of a block that run at one step, and the packed row of the first.
 struct Step {
-  int active;
-  int64_t row;
+  int active, row;
 };
 
 // A block's steps, from its first or from its last. It reads each one's offsets a step early.
@@ -63,12 +70,28 @@ class Walk {
 };
 
 // A thread's share of the cells: one unit, of the block's sequences `first`, `first + stride` and so on.
+template <Kind kKind>
 struct Units {
-  int unit, first, stride;
+  int unit, first, stride;  // `first` is kVectors in the threads that are left over.
 
-  AELFAST_DEVICE explicit Units(int hidden)
-      : unit(threadIdx.x % hidden), first(threadIdx.x / hidden), stride(kScanThreads / hidden) {
-    if (first == stride) first = kVectors;  // The threads that are left over.
+  AELFAST_DEVICE explicit Units(int hidden) {
+    if constexpr (kKind == kSingle) {
+      unit = threadIdx.x, first = unit < hidden ? 0 : kVectors, stride = kVectors;
+    } else {
+      unit = threadIdx.x % hidden, first = threadIdx.x / hidden, stride = kScanThreads / hidden;
+      if (first == stride) first = kVectors;
+    }
+  }
+
+  // Calls body(member) for this thread's sequences among the first `count`.
+  template <class Body>
+  AELFAST_DEVICE void each(int count, Body body) const {
+    if constexpr (kKind == kSingle) {
+      if (first == 0) body(0);
+    } else {
+#pragma unroll 1
+      for (int member = first; member < count; member += stride) body(member);
+    }
   }
 };
 
@@ -93,7 +116,7 @@ struct Memory {
 
 // Byte offsets in a block's shared memory. The vectors to multiply come first, and the weights last.
 struct Layout : Residence {
-  int products, floats, score, sources;
+  int products, floats, score, sources, bytes;
   int energies, copies;  // Both are 0 if the memory is too long for them.
 };
 
@@ -182,16 +205,32 @@ std::pair<Sequences, Layout> arrange(const Queue& queue, const Arguments& a, Sha
     // Copies pay only if they are read again. The memory goes before the weights, which stream better.
     const bool again = sequences.steps > 1;
     if (again) layout.copies = take_if_it_fits(group * S * (A + 3 * H) * sizeof(T));
-    Matrix::fill(layout, end, again ? queue.shared_bytes : end);
+    layout.bytes = Matrix::fill(layout, end, again ? queue.shared_bytes : end);
     sequences.group = group;
     return {sequences, layout};
   }
   throw std::invalid_argument("the recurrence is too wide for this GPU's shared memory");
 }
 
+// Calls function(T{}, kind, queue), with the Kind that suits the arguments as an integral_constant.
+template <class Function>
+void with_kind(const Arguments& a, Function function) {
+  constexpr int kWidestSingle = 213;  // Its gates are a strip for each warp.
+  const Queue queue(a);
+  with_element(a, [&](auto element) {
+    if (a["attention_width"]) return function(element, std::integral_constant<Kind, kAttending>{}, queue);
+    if constexpr (sizeof element == 2) {
+      if (a["batch"] <= queue.processors && a["hidden"] <= kWidestSingle) {
+        return function(element, std::integral_constant<Kind, kSingle>{}, queue);
+      }
+    }
+    function(element, std::integral_constant<Kind, kGrouped>{}, queue);
+  });
+}
+
 // Zeros the vectors with their padding, the products and the floats.
 AELFAST_DEVICE void clear_shared(const Layout& layout) {
-  for (int i = threadIdx.x; i < layout.score / 16; i += kScanThreads) shared_at<uint4>(0)[i] = uint4{};
+  for (int i = threadIdx.x; i < layout.score / 16; i += blockDim.x) shared_at<uint4>(0)[i] = uint4{};
   __syncthreads();
 }
 

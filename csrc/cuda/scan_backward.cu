@@ -17,8 +17,9 @@ struct Backward {
   float *grad_score, *grad_energies;  // The latter is (N, S) scratch.
 };
 
-template <class T, bool kAttends>
-using Matrix = Resident<T, 1, (sizeof(T) == 4 ? 6 : 9) - kAttends>;
+template <class T, Kind kKind>
+using Matrix = std::conditional_t<kKind == kSingle, Resident<T, 8, 2, 11>,
+                                  Resident<T, kScanWarps, 1, (sizeof(T) == 4 ? 6 : 9) - (kKind == kAttending)>>;
 
 // The queries' gradient, into `vectors` after the gates', from that of the projected inputs.
 template <class T>
@@ -26,12 +27,12 @@ AELFAST_DEVICE void attend_backward(const Backward<T>& p, Step step, const float
                                     T* vectors) {
   const int H = p.hidden, A = p.memory.width, S = p.memory.positions;
   const Attended<T> attended(p.layout);
-  float* energies = attended.energies(p.grad_energies + step.row * S);
+  float* energies = attended.energies(row_of(p.grad_energies, step.row, S));
   // What the later stages first need from global memory arrives during the first.
-  const float* weights = p.weights + (step.row + warp()) * S;
+  const float* weights = row_of(p.weights, step.row + warp(), S);
   const float first_weight = warp() < step.active && lane() < S ? weights[lane()] : 0.0f;
   const auto load_query = [&](int item) {
-    return item < step.active * A ? p.gates[(step.row + item / A) * (4 * H + A) + 4 * H + item % A] : T{};
+    return item < step.active * A ? row_of(p.gates, step.row + item / A, 4 * H + A)[4 * H + item % A] : T{};
   };
   T next_query = load_query(threadIdx.x);
 
@@ -40,7 +41,7 @@ AELFAST_DEVICE void attend_backward(const Backward<T>& p, Step step, const float
     const Source<T> source = attended.sources[member];
     if (position >= source.used) continue;
     const T* value = source.values + int64_t{position} * 3 * H;
-    const float upstream = p.grad_weights[step.row * S + item];
+    const float upstream = row_of(p.grad_weights, step.row, S)[item];
     float pull = 0.0f;
 #pragma unroll 8
     for (int j = lane(); j < 3 * H; j += kLanes) pull += grad_projected[member * 3 * H + j] * float(value[j]);
@@ -49,7 +50,7 @@ AELFAST_DEVICE void attend_backward(const Backward<T>& p, Step step, const float
   }
   __syncthreads();
   if (warp() < step.active) {
-    float *row = energies + warp() * S, *kept = p.grad_energies + (step.row + warp()) * S;
+    float *row = energies + warp() * S, *kept = row_of(p.grad_energies, step.row + warp(), S);
     const int used = attended.sources[warp()].used;
     const auto weight = [&](int s) { return s < kLanes ? first_weight : weights[s]; };
     float centre = 0.0f;
@@ -78,7 +79,7 @@ AELFAST_DEVICE void attend_backward(const Backward<T>& p, Step step, const float
       }
       grad_query *= attended.score[a];
       grad_score[item] += score_sum;
-      p.grad_recurrent[(step.row + member) * (3 * H + A) + 3 * H + a] = T(grad_query);
+      row_of(p.grad_recurrent, step.row + member, 3 * H + A)[3 * H + a] = T(grad_query);
     }
     vectors[member * p.layout.input_stride + 3 * H + a] = T(grad_query);
   }
@@ -91,12 +92,14 @@ struct Saved {
   T previous, grad;
 };
 
-template <class T, bool kAttends>
-__global__ void __launch_bounds__(kScanThreads, 1) scan_backward_kernel(const __grid_constant__ Backward<T> p) {
+template <class T, Kind kKind>
+__global__ void __launch_bounds__(Matrix<T, kKind>::kThreads, 1)
+    scan_backward_kernel(const __grid_constant__ Backward<T> p) {
+  constexpr bool kAttends = kKind == kAttending;
   const Layout& layout = p.layout;
   const int H = p.hidden, A = kAttends ? p.memory.width : 0;
-  const int first = p.sequences.first(), count = p.sequences.count();
-  const Units own(H);
+  const int first = p.sequences.first(), count = kKind == kSingle ? 1 : p.sequences.count();
+  const Units<kKind> own(H);
   T* vectors = shared_at<T>(0);
   float* products = shared_at<float>(layout.products);
   // A state's gradient is its entry here, by the direct path, plus its entry in `products`.
@@ -104,17 +107,17 @@ __global__ void __launch_bounds__(kScanThreads, 1) scan_backward_kernel(const __
   float* grad_score = carried + count * H;
   float* grad_projected = grad_score + count * A;
 
-  const Matrix<T, kAttends> matrix(p.packed, layout);
+  const Matrix<T, kKind> matrix(p.packed, layout);
   clear_shared(layout);
-  for (int item = threadIdx.x; item < count * H; item += kScanThreads) {
+  for (int item = threadIdx.x; item < count * H; item += blockDim.x) {
     carried[item] = float(p.grad_last[int64_t{first} * H + item]);
   }
   if constexpr (kAttends) Attended<T>(layout).stage(p.memory, p.sequences, H);
   const auto load_saved = [&](Step step, int member) -> Saved<T> {
     if (member >= step.active) return {};
-    const int64_t row = step.row + member;
-    return {load_gates(p.gates + row * (4 * H + A) + own.unit, H), p.previous[row * H + own.unit],
-            p.grad_outputs[row * H + own.unit]};
+    const int row = step.row + member;
+    return {load_gates(row_of(p.gates + own.unit, row, 4 * H + A), H), *row_of(p.previous + own.unit, row, H),
+            *row_of(p.grad_outputs + own.unit, row, H)};
   };
   Walk walk(p.sequences, !p.sequences.reverse);
   Step step = walk.next();
@@ -123,22 +126,22 @@ __global__ void __launch_bounds__(kScanThreads, 1) scan_backward_kernel(const __
   __syncthreads();
 
   while (step.active > 0) {
-#pragma unroll 1
-    for (int member = own.first; member < count; member += own.stride) {
+    if constexpr (kKind == kSingle) step.active = 1;
+    own.each(count, [&](int member) {
       const int item = member * H + own.unit;
       const float grad = carried[item] + products[member * layout.output_stride + own.unit];
       CellGradients<float> grads{{}, {}, grad};  // A sequence that is not running passes its gradient on.
       if (member < step.active) {
-        const int64_t row = step.row + member;
+        const int row = step.row + member;
         grads = gru_backward(widen(saved.gates), float(saved.previous), grad + float(saved.grad));
         saved = load_saved(step, member + own.stride);
-        store(p.grad_projected + row * 3 * H + own.unit, H, grads.projected);
-        store(p.grad_recurrent + row * (3 * H + A) + own.unit, H, grads.recurrent);
+        store(row_of(p.grad_projected + own.unit, row, 3 * H), H, grads.projected);
+        store(row_of(p.grad_recurrent + own.unit, row, 3 * H + A), H, grads.recurrent);
         if constexpr (kAttends) store(grad_projected + member * 3 * H + own.unit, H, grads.projected);
       }
       store(vectors + member * layout.input_stride + own.unit, H, grads.recurrent);
       carried[item] = grads.previous;
-    }
+    });
     __syncthreads();
     if constexpr (kAttends) attend_backward(p, step, grad_projected, grad_score, vectors);
     step = walk.next();
@@ -146,10 +149,10 @@ __global__ void __launch_bounds__(kScanThreads, 1) scan_backward_kernel(const __
     matrix.multiply(vectors, products, count);
     __syncthreads();
   }
-  for (int item = threadIdx.x; item < count * H; item += kScanThreads) {
+  for (int item = threadIdx.x; item < count * H; item += blockDim.x) {
     p.grad_state[int64_t{first} * H + item] = T(carried[item] + products[item / H * layout.output_stride + item % H]);
   }
-  for (int item = threadIdx.x; item < count * A; item += kScanThreads)
+  for (int item = threadIdx.x; item < count * A; item += blockDim.x)
     p.grad_score[int64_t{first} * A + item] = grad_score[item];
 }
 
@@ -174,12 +177,11 @@ __global__ void keys_backward_kernel(const __grid_constant__ Backward<T> p) {
   }
 }
 
-template <class T, bool kAttends>
-void run(const Arguments& a) {
-  const Queue queue(a);
+template <class T, Kind kKind>
+void run(const Queue& queue, const Arguments& a) {
   const Memory<T> memory(a);
   const int H = a.size("hidden"), A = memory.width, columns = 3 * H + A;
-  const auto [sequences, layout] = arrange<Matrix<T, kAttends>>(queue, a, Shape<T>(H, columns), A ? H + columns : H, 0);
+  const auto [sequences, layout] = arrange<Matrix<T, kKind>>(queue, a, Shape<T>(H, columns), A ? H + columns : H, 0);
   const uint4* packed = pack<T>(queue, {a.address("weight"), 1, H, 1, H, columns, a.address("packed")});
   const Backward<T> parameters{sequences,
                                layout,
@@ -198,9 +200,9 @@ void run(const Arguments& a) {
                                a.address("grad_keys"),
                                a.address("grad_score"),
                                a.address("grad_energies")};
-  queue.launch("the GRU's backward pass", scan_backward_kernel<T, kAttends>,
-               dim3(ceil_div(sequences.batch, sequences.group)), kScanThreads, layout.cache[kScanWarps], parameters);
-  if (!kAttends) return;
+  queue.launch("the GRU's backward pass", scan_backward_kernel<T, kKind>,
+               dim3(ceil_div(sequences.batch, sequences.group)), Matrix<T, kKind>::kThreads, layout.bytes, parameters);
+  if (kKind != kAttending) return;
   queue.launch("the keys' gradient", keys_backward_kernel<T>, dim3(sequences.batch * memory.positions),
                least(ceil_div(A, kLanes), 8) * kLanes, 0, parameters);
 }
@@ -208,9 +210,8 @@ void run(const Arguments& a) {
 }  // namespace
 
 void scan_backward(const Arguments& arguments) {
-  with_element(arguments, [&](auto element) {
-    using T = decltype(element);
-    arguments["attention_width"] ? run<T, true>(arguments) : run<T, false>(arguments);
+  with_kind(arguments, [&](auto element, auto kind, const Queue& queue) {
+    run<decltype(element), decltype(kind)::value>(queue, arguments);
   });
 }
 
