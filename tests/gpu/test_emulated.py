@@ -84,9 +84,10 @@ def runs(request, tmp_path_factory):
         yield {name: pool.submit(run, name, tmp_path_factory.mktemp("run")) for name in wanted}
 
 
-@pytest.mark.parametrize(
-    "name", ["sweeps", "adam", "decoding", *SANITIZERS, pytest.param("hopper", marks=pytest.mark.wide)]
-)
+WIDE = [pytest.param(name, marks=pytest.mark.wide) for name in ("thread", "hopper")]
+
+
+@pytest.mark.parametrize("name", ["sweeps", "adam", "decoding", "address,undefined", *WIDE])
 def test_emulated(runs, name):
     result = runs[name].result()
     assert_passed(result)

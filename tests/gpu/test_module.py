@@ -47,7 +47,8 @@ def test_a_kernel_with_such_a_fault_is_assembled_again_without_optimisation(monk
     monkeypatch.setattr(sass, "disassemble", lambda cubin: parsed(SOUND.replace("UMOV UR7", "UMOV UR9")))
     with pytest.warns(UserWarning, match="wrong code"):
         assert (
-            launch._compile(SimpleNamespace(warmup=warmup), [], 4).options["ptx_options"] == "--opt-level 0"
+            launch._compile(SimpleNamespace(warmup=warmup, fn=warmup), [], 4).options["ptx_options"]
+            == "--opt-level 0"
         )
 
 
