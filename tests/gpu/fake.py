@@ -71,6 +71,10 @@ class Held(torch.Tensor):
     def data_ptr(self):
         return DeviceAddress(self.held.data_ptr())
 
+    def resize_(self, *shape):
+        """A wrapper's own shape is fixed, so the result is a new one."""
+        return Held(self.held.resize_(*shape))
+
     def tolist(self):
         return self.cpu().tolist()
 
