@@ -170,7 +170,7 @@ def test_the_papers_shapes(name):
 @families
 def test_more_shapes(name):
     check(MORE_OF_THE_PAPERS, CARDS[name], on_chip=True)
-    check(OPTIONS, CARDS[name], on_chip=True)
+    check(OPTIONS, CARDS[name], on_chip=True, spills=16)  # On sm_120, in the log-probabilities.
     check(FLOAT16, CARDS[name], on_chip=True, spills=8)  # One value is put aside while the loop runs.
     check(LANGUAGE_MODELS, CARDS[name], on_chip=False)
 

@@ -25,7 +25,10 @@ _TOGETHER: dict[Any, int] = {}
 
 
 def together(blocks: int) -> Callable[[Any], Any]:
-    """Decorates a kernel that waits on memory: its registers are to let `blocks` share a processor."""
+    """Decorates a kernel that waits on memory: its registers are to let `blocks` share a processor.
+
+    Not on sm_120, where ptxas reads further ahead and would spill.
+    """
 
     def note(kernel: Any) -> Any:
         _TOGETHER[kernel.fn] = blocks
@@ -83,7 +86,8 @@ def _ordinary(number: float | None) -> float | None:
 
 def _compile(kernel: Any, arguments: Sequence[Any], warps: int) -> Any:
     # Without a limit, ptxas picks a lower one of its own, and spills to keep it.
-    registers = min(255, 256 // (warps * _TOGETHER.get(kernel.fn, 1)) * 8)
+    blocks = _TOGETHER.get(kernel.fn, 1) if driver.active.get_current_target().arch < 120 else 1
+    registers = min(255, 256 // (warps * blocks) * 8)
     compile_with = partial(kernel.warmup, *arguments, grid=(1,), num_warps=warps, maxnreg=registers)
     compiled = compile_with()
     if "wgmma" not in compiled.asm["ptx"] or not sass.faults(sass.disassemble(compiled.asm["cubin"])):

@@ -20,7 +20,7 @@ from aelfast.kernels.gpu.terms import (
     open_terms,
     term_count,
 )
-from aelfast.kernels.gpu.tiles import HALF_PEAK, add_gradients, first_unit, share
+from aelfast.kernels.gpu.tiles import add_gradients, first_unit, share
 from aelfast.kernels.gpu.transform import numbers_of, seeds_of, transform
 from aelfast.kernels.interface import FEW_ROWS, Gradients, Tables
 
@@ -158,80 +158,65 @@ def table_tile(
 ):  # fmt: skip
     """Fill every gradient that is not None, for up to ROWS rows.
 
-    These leave nothing to stream, so a block goes along the widths instead. It keeps no running sums, and is
-    small enough to share its processor with others, whose reads run behind its writes.
+    These leave nothing to stream, so a block goes along the widths instead. It keeps no running sums, so two
+    share a processor, and one's reads run behind the other's writes.
     """
-    first = tl.program_id(0) * WORDS
-    ids, slots, count = first + tl.arange(0, WORDS), tl.arange(0, ROWS), words - first
-    first = first.to(tl.int64)
-    weight, embedding = weight + first * W_STRIDE, embedding + first * E_STRIDE
-    products = inner_by_strips(weight, count, hidden, rows, WORDS, ROWS, H, W_STRIDE, H_STRIDE, STAGES)
-    pulls = None
-    if KIND == SOFT_WEIGHT:
-        pulls = inner_by_strips(embedding, count, grad, rows, WORDS, ROWS, D, E_STRIDE, G_STRIDE, STAGES)
-    keys = None if seeds is None else tl.load(seeds + slots, slots < rows, 0)[:, None]
-    shifts = tl.load(biases + ids)[None, :]
-    logits, slopes = transform(products, shifts, ids[None, :], words, keys, scale, softcap)
-    known = open_terms(terms, slots, rows, KIND, 1)
-    d_logits = logit_gradients(logits, pulls, ids[None, :], known, spread, KIND) * slopes
-    probabilities = logit_gradients(logits, None, ids[None, :], known, spread, SOFT_EMBEDDING)
-    if grad_bias is not None:
-        tl.store(grad_bias + ids, tl.sum(d_logits, 0) * scale, mask=ids < words)
-    if grad_weight is not None:
-        store_by_strips(grad_weight + first * H, count, d_logits, scale, hidden, rows, H, H_STRIDE, STAGES)
+    ids, slots = tl.program_id(0) * WORDS + tl.arange(0, WORDS), tl.arange(0, ROWS)
+    keys = None if seeds is None else tl.load(seeds + slots, slots < rows, 0)[None, :]
+    products = inner_by_strips(weight, ids, words, hidden, slots, rows, H, W_STRIDE, H_STRIDE, STAGES)
+    shifts = tl.load(biases + ids)[:, None]
+    logits, slopes = transform(products, shifts, ids[:, None], words, keys, scale, softcap)
+    known = open_terms(terms, slots, rows, KIND, 0)
     if grad_embedding is not None:
-        store_by_strips(
-            grad_embedding + first * D, count, probabilities, 1.0, grad, rows, D, G_STRIDE, STAGES
-        )
+        probabilities = logit_gradients(logits, None, ids[:, None], known, spread, SOFT_EMBEDDING)
+        store_by_strips(grad_embedding, ids, words, probabilities, 1.0, grad, slots, rows, D, G_STRIDE)
+    if KIND != SOFT_EMBEDDING:
+        pulls = None
+        if KIND == SOFT_WEIGHT:
+            pulls = inner_by_strips(embedding, ids, words, grad, slots, rows, D, E_STRIDE, G_STRIDE, STAGES)
+        d_logits = logit_gradients(logits, pulls, ids[:, None], known, spread, KIND) * slopes
+        if grad_bias is not None:
+            tl.store(grad_bias + ids, tl.sum(d_logits, 1) * scale, mask=ids < words)
+        if grad_weight is not None:
+            store_by_strips(grad_weight, ids, words, d_logits, scale, hidden, slots, rows, H, H_STRIDE)
 
 
 @triton.jit
-def strip(matrix, count, first, SIZE: tl.constexpr, WIDTH: tl.constexpr, STRIDE: tl.constexpr):
-    """Pointers to matrix[:SIZE, first : first + STRIP], and their mask. The matrix has `count` rows."""
-    ids, columns = tl.arange(0, SIZE)[:, None], first + tl.arange(0, STRIP)[None, :]
-    return matrix + (ids.to(tl.int64) * STRIDE + columns), (ids < count) & (columns < WIDTH)
+def strip(matrix, ids, count, first, WIDTH: tl.constexpr, STRIDE: tl.constexpr):
+    """Pointers to matrix[ids, first : first + STRIP], and their mask."""
+    columns = first + tl.arange(0, STRIP)[None, :]
+    return matrix + ids[:, None].to(tl.int64) * STRIDE + columns, (ids[:, None] < count) & (columns < WIDTH)
 
 
 @triton.jit
-def open_strip(matrix, count, first, SIZE: tl.constexpr, WIDTH: tl.constexpr, STRIDE: tl.constexpr):
-    pointers, mask = strip(matrix, count, first, SIZE, streamed_width(WIDTH), STRIDE)
+def open_strip(matrix, ids, count, first, WIDTH: tl.constexpr, STRIDE: tl.constexpr):
+    pointers, mask = strip(matrix, ids, count, first, streamed_width(WIDTH), STRIDE)
     return tl.load(pointers, mask, 0.0)
 
 
 @triton.jit
 def inner_by_strips(
-    table, count, matrix, rows, WORDS: tl.constexpr, ROWS: tl.constexpr,
+    table, ids, words, matrix, slots, rows,
     WIDTH: tl.constexpr, T_STRIDE: tl.constexpr, M_STRIDE: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    """matrix @ table[:WORDS].T"""
-    total = tl.zeros((ROWS, WORDS), tl.float32)
+    """table[ids] @ matrix.T"""
+    total = tl.zeros((ids.shape[0], slots.shape[0]), tl.float32)
     for first in tl.range(0, WIDTH, STRIP, num_stages=STAGES):
-        left = open_strip(matrix, rows, first, ROWS, WIDTH, M_STRIDE)
-        right = open_strip(table, count, first, WORDS, WIDTH, T_STRIDE).to(left.dtype)
+        right = open_strip(matrix, slots, rows, first, WIDTH, M_STRIDE)
+        left = open_strip(table, ids, words, first, WIDTH, T_STRIDE).to(right.dtype)
         total = tl.dot(left, tl.trans(right), total)
     return total
 
 
 @triton.jit
 def store_by_strips(
-    table,
-    count,
-    factors,
-    scale,
-    matrix,
-    rows,
-    WIDTH: tl.constexpr,
-    STRIDE: tl.constexpr,
-    STAGES: tl.constexpr,
+    table, ids, words, factors, scale, matrix, slots, rows, WIDTH: tl.constexpr, STRIDE: tl.constexpr
 ):
-    """table[:WORDS] = scale * factors.T @ matrix"""
+    """table[ids] = scale * factors @ matrix"""
     dtype: tl.constexpr = matrix.dtype.element_ty
-    size: tl.constexpr = factors.shape[1]
-    if dtype == tl.float16:
-        unit = tl.maximum(first_unit(size, dtype), tl.max(tl.abs(factors), 0) * (1 / HALF_PEAK))
-        factors, scale = factors * (1 / unit)[None, :], scale * unit[:, None]
-    narrow = tl.trans(factors.to(dtype))
-    for first in tl.range(0, WIDTH, STRIP, num_stages=STAGES):
-        sums = tl.dot(narrow, open_strip(matrix, rows, first, factors.shape[0], WIDTH, STRIDE))
-        pointers, mask = strip(table, count, first, size, WIDTH, WIDTH)
-        tl.store(pointers, sums * scale, mask)
+    for first in tl.range(0, WIDTH, STRIP, num_stages=2):
+        block = (open_strip(matrix, slots, rows, first, WIDTH, STRIDE),)
+        sums, unit = zero_sums(ids.shape[0], STRIP), first_unit(ids.shape[0], dtype)
+        sums, unit = add_gradients(sums, unit, factors, block, dtype)
+        pointers, mask = strip(table, ids, words, first, WIDTH, WIDTH)
+        tl.store(pointers, sums[0] * (unit * scale)[:, None], mask)

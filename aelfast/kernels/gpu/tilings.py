@@ -66,7 +66,8 @@ PAIRED = Tiling(64, 64, 4, 3, together=2)
 
 def by_strips(device: int) -> Tiling:
     """For the tables' gradients from few rows. A stage takes up to 24 KB."""
-    return Tiling(64, FEW_ROWS, 4, 5 if card(device).shared_bytes > 128 << 10 else 3)
+    gpu = card(device)
+    return Tiling(64, FEW_ROWS, 8 if gpu.product == "mma" else 4, 5 if gpu.shared_bytes > 128 << 10 else 3)
 
 
 def shared_bytes(tiling: Tiling, load: Load, gpu: Card) -> int:
