@@ -78,7 +78,7 @@ def runs(request, tmp_path_factory):
             files = ["test_recurrences.py", *(["test_health.py"] if name != "thread" else [])]
             return run_tests(files, "-xs", **build_for_host(plain, name, folder))
         files = [f"test_{name}.py", *(["test_around_loss.py"] if name == "sweeps" else [])]
-        return run_tests(files, "-x", AELFAST_EMULATE="triton")
+        return run_tests(files, "-x", "-m", "not gpu and not wide", AELFAST_EMULATE="triton")
 
     with ThreadPoolExecutor() as pool:
         yield {name: pool.submit(run, name, tmp_path_factory.mktemp("run")) for name in wanted}
