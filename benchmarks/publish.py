@@ -1,6 +1,6 @@
 """`python -m benchmarks.publish` rewrites the tables of docs/performance.md and the charts, from records/.
 
-Each row comes from the newest record that has it.
+Each kind of machine has a folder of records, and a row comes from the newest record there that has it.
 """
 
 import json
@@ -15,35 +15,37 @@ from benchmarks.training import report
 
 ROOT = Path(__file__).resolve().parents[1]
 RECORDS, PAGE = ROOT / "benchmarks" / "records", ROOT / "docs" / "performance.md"
-TRAINING = RECORDS / "training"
+TRAINING, GPU, AVX512, AVX2 = (RECORDS / name for name in ("training", "gpu", "avx512", "avx2"))
 START, END = "<!-- From here, written by benchmarks/publish.py. -->\n", "<!-- To here. -->\n"
 
 
 class Source(NamedTuple):
-    name: str
+    path: Path
     record: dict[str, Any]
     rows: dict[str, dict[str, Any]]  # Those that no newer record has.
 
     @property
     def processor(self) -> str:
-        return self.record["machine_info"]["cpu"]["brand_raw"]
+        device = next(iter(self.rows.values()))["device"]
+        return self.record["machine_info"]["cpu"]["brand_raw"] if device == "cpu" else device
 
 
 def sources(folder: Path) -> Iterator[Source]:
     """Newest first."""
-    records = {path.name: json.loads(path.read_text()) for path in folder.glob("*.json")}
+    records = {path: json.loads(path.read_text()) for path in folder.glob("*.json")}
     seen: set[str] = set()
-    for name, record in sorted(records.items(), key=lambda item: item[1]["datetime"], reverse=True):
+    for path, record in sorted(records.items(), key=lambda item: item[1]["datetime"], reverse=True):
         rows = {row["name"]: row["extra_info"] for row in record["benchmarks"] if row["name"] not in seen}
         seen.update(rows)
         if rows:
-            yield Source(name, record, rows)
+            yield Source(path, record, rows)
 
 
 def section(source: Source) -> str:
     commit, first = source.record["commit_info"], next(iter(source.rows.values()))
     caption = (
-        f"From [{source.name}](../benchmarks/records/{source.name}), of commit {commit['id'][:7]}"
+        f"From [{source.path.name}](../{source.path.relative_to(ROOT).as_posix()}), "
+        f"of commit {commit['id'][:7]}"
         f"{' with changes' if commit.get('dirty') else ''}: {source.processor}, {table.setting(first)}. "
         + source.record.get("note", "")
     )
@@ -72,15 +74,16 @@ def training_section(record: dict[str, Any]) -> str:
     return _paragraphs(caption, report.lines(record))
 
 
-def rewritten(page: str, found: list[Source]) -> str:
-    """The page's first marked stretch is for the training record, and its second for the others."""
-    texts = iter([training_section(training()), "".join(map(section, found))])
+def rewritten(page: str) -> str:
+    """The page has a marked stretch for each folder of records."""
+    gpu, *cpus = ("".join(map(section, sources(folder))) for folder in (GPU, AVX512, AVX2))
+    texts = iter([gpu, training_section(training()), *cpus])
     return re.sub(f"(?s){re.escape(START)}.*?{re.escape(END)}", lambda _: START + next(texts) + END, page)
 
 
 def main() -> None:
-    found = list(sources(RECORDS))
-    PAGE.write_text(rewritten(PAGE.read_text(encoding="utf-8"), found), encoding="utf-8")
+    found = list(sources(AVX512))
+    PAGE.write_text(rewritten(PAGE.read_text(encoding="utf-8")), encoding="utf-8")
     rows = {name: info for source in found for name, info in source.rows.items()}
     chart.draw(rows, found[0].processor, PAGE.with_name("speed.svg"))
     report.draw(training(), PAGE.with_name("training.svg"))

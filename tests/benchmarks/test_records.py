@@ -93,8 +93,8 @@ def test_a_row_is_published_from_the_newest_record_that_has_it(tmp_path):
 
 
 def test_the_docs_hold_the_records_figures():
-    page, found = publish.PAGE.read_text(encoding="utf-8"), list(publish.sources(publish.RECORDS))
-    assert page == publish.rewritten(page, found), "run python -m benchmarks.publish"
+    page, found = publish.PAGE.read_text(encoding="utf-8"), list(publish.sources(publish.AVX512))
+    assert page == publish.rewritten(page), "run python -m benchmarks.publish"
     drawn = publish.PAGE.with_name("speed.svg").read_text(encoding="utf-8")
     rows = {name: info for source in found for name, info in source.rows.items()}
     for name in chart.HEADLINES:

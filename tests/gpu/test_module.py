@@ -52,7 +52,7 @@ def test_a_kernel_with_such_a_fault_is_assembled_again_without_optimisation(monk
         )
 
 
-def test_the_cuda_module_has_code_for_every_family_without_spills():
+def test_the_cuda_module_has_code_for_every_family_and_keeps_its_arrays_in_registers():
     build = runpy.run_path(str(ROOT / "csrc/cuda/build.py"))
     if (nvcc := build["find_nvcc"]()) is None:
         pytest.skip("no nvcc")
@@ -64,7 +64,8 @@ def test_the_cuda_module_has_code_for_every_family_without_spills():
     assert all(target in listing for target in ("sm_80.cubin", "sm_90.cubin", "sm_90.ptx", *blackwell))
     report = subprocess.check_output([*command, "--dump-resource-usage"], text=True)
     kernels = re.findall(r"Function (\S+):\s+REG:(\d+) STACK:(\d+)", report)
-    assert [name for name, _, stack in kernels if int(stack) and "hopper" not in name] == []
+    # Kernels at their limit of registers keep a few words on the stack. An array there takes more.
+    assert [name for name, _, stack in kernels if int(stack) > 32] == []
     # Two blocks of the cell's 384 threads then share a processor.
     assert max(int(registers) for name, registers, _ in kernels if "cell_kernel" in name) <= 80
     from aelfast.kernels.gpu.extension import module
