@@ -15,7 +15,6 @@ WHEELS = [f"nvidia-{part}==13.0.*" for part in ("cuda-nvcc", "cuda-crt", "cuda-r
 FLAGS = [
     "-std=c++17",
     "-O3",
-    "--threads=4",
     "-Xcompiler=-fPIC,-fvisibility=hidden",
 ]
 TARGETS = [
@@ -44,7 +43,8 @@ def build(nvcc: str, output: Path, includes: list[str], build_dir: Path) -> None
 
     def compile_one(source: Path) -> Path:
         target = build_dir / f"cuda_{source.stem}.o"
-        flags = [*FLAGS, *(HOPPER_TARGETS if source.parent.name == "hopper" else targets)]
+        # Not for the link, where the threads would race to write one temporary file.
+        flags = [*FLAGS, "--threads=4", *(HOPPER_TARGETS if source.parent.name == "hopper" else targets)]
         subprocess.run(
             [nvcc, *flags, *(f"-I{path}" for path in includes), "-c", source, "-o", target], check=True
         )
