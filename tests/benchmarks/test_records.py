@@ -41,8 +41,8 @@ def test_the_survey_times_winners_and_losers_alike(clock, monkeypatch):
     assert wins["rounds"] == loses["rounds"]
     assert sum(name.endswith("wins") for name in clock.calls) == len(clock.calls) / 2
     assert list(survey.summary({"float32": records}))[2:] == [
-        "| wins | 2.0 (2.00–2.0) |",
-        "| loses | 0.5 (0.50–0.5) |",
+        "| wins | 2.0 (2.00–2.00) |",
+        "| loses | 0.5 (0.50–0.50) |",
         "",
         f"- 0.50 at 22.00 ms: loses; {Shape(1)}; float32",
     ]

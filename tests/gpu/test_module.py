@@ -10,6 +10,7 @@ import pytest
 import triton
 
 from aelfast.kernels.gpu import launch, sass
+from tests.gpu.compiler import CARDS, compiling
 from tests.gpu.processes import ROOT
 
 SOUND = """
@@ -45,7 +46,7 @@ def test_a_kernel_with_such_a_fault_is_assembled_again_without_optimisation(monk
         return SimpleNamespace(name="sweep", options=options, asm={"ptx": "wgmma.mma_async", "cubin": b""})
 
     monkeypatch.setattr(sass, "disassemble", lambda cubin: parsed(SOUND.replace("UMOV UR7", "UMOV UR9")))
-    with pytest.warns(UserWarning, match="wrong code"):
+    with compiling(CARDS["sm_90"]), pytest.warns(UserWarning, match="wrong code"):
         assert (
             launch._compile(SimpleNamespace(warmup=warmup, fn=warmup), [], 4).options["ptx_options"]
             == "--opt-level 0"
