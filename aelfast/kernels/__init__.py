@@ -26,7 +26,6 @@ if HAS_NATIVE:
     from aelfast.kernels import native
 
 _FUSED_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-_SAVED_BYTES = 224_000_000
 
 
 def _fusing(dtype: torch.dtype) -> bool:
@@ -88,16 +87,8 @@ def sweeps(hidden: Tensor) -> Sweeps:
 
 
 def saved_rows(hidden: Tensor, words: int) -> int:
-    """How many rows' logits `log_probs` saves for its backward pass, which forms the others again.
-
-    A CPU reads a logit back sooner than it sums 128 float32 products. It saves all the rows, or
-    whole groups of 64.
-    """
-    if not (
-        _native(hidden.device, hidden.dtype) and hidden.dtype == torch.float32 and hidden.shape[1] >= 128
-    ):
-        return 0
-    return torch.sym_min(hidden.shape[0], _SAVED_BYTES // (4 * words * 64) * 64)  # type: ignore[return-value]
+    """How many rows' logits `log_probs` saves for its backward pass, which forms the others again."""
+    return rules.saved_rows(hidden, words) if _native(hidden.device, hidden.dtype) else 0
 
 
 def takes_scan(device: torch.device, dtype: torch.dtype, hidden: int, attention_width: int = 0) -> bool:

@@ -20,6 +20,7 @@ FLOAT_SETS = ("portable",)  # They have no 8-bit products.
 PARTIAL_SUMS = 1 << 25
 FEW_ROWS_FROM = 1 << 18  # The elements of the smallest weight that gains from the kernels for a few rows.
 FEWEST_GRU_STEPS = 3  # Below this, packing a GRU's weights costs more than it saves.
+SAVED_BYTES = 224_000_000  # Of the logits that `log_probs` keeps for its backward pass.
 
 # Packed tables.
 FEWEST_WORDS = 5000  # A smaller vocabulary has too little tail to gain from.
@@ -38,6 +39,13 @@ def has_few_rows(hidden: Tensor, weight: Tensor, instruction_set: str) -> bool:
     """
     most = 8 if weight.requires_grad else int(hidden.requires_grad and instruction_set in AVX2_SETS)
     return hidden.shape[0] <= most and weight.numel() >= FEW_ROWS_FROM
+
+
+def saved_rows(hidden: Tensor, words: int) -> int:
+    """All the rows, or whole groups of 64. A logit is read back sooner than 128 float32 products sum."""
+    if hidden.dtype != torch.float32 or hidden.shape[1] < 128:
+        return 0
+    return torch.sym_min(hidden.shape[0], SAVED_BYTES // (4 * words * 64) * 64)  # type: ignore[return-value]
 
 
 def crowds_a_gru(data: Tensor, steps: int) -> bool:

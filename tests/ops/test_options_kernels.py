@@ -86,9 +86,9 @@ def test_log_probs_gives_the_same_bits_from_saved_logits(device, monkeypatch, ro
     if not kernels.describe(device).startswith("native"):
         pytest.skip("only a CPU's kernels save logits")
     hidden, weight, _, bias = problem(rows, WORDS, 128)
-    monkeypatch.setattr(kernels, "_SAVED_BYTES", 0)
+    monkeypatch.setattr(kernels.rules, "SAVED_BYTES", 0)
     expected = with_gradients(log_probs, (hidden, weight, bias))
-    monkeypatch.setattr(kernels, "_SAVED_BYTES", 4 * WORDS * room)
+    monkeypatch.setattr(kernels.rules, "SAVED_BYTES", 4 * WORDS * room)
     torch.testing.assert_close(with_gradients(log_probs, (hidden, weight, bias)), expected, rtol=0, atol=0)
 
     entropy = aelfast.linear_log_probs(hidden.requires_grad_(), weight, ids(hidden))[1]

@@ -31,7 +31,7 @@ class Kind(IntEnum):
 
 # The widths that kernels are compiled for: the weight's, and the embedding's. Others are padded with zeros.
 WIDTHS = (128,), (208,), (256,), (208, 128), (208, 304), (256, 256)
-MOST_PADDING = 1.4  # Beyond this, Triton's kernel for the exact widths is quicker.
+MOST_PADDING = 1.4  # Beyond this, Triton's kernel for the exact widths is taken. The bound is untuned.
 HELD, WARPS = 128, 12
 
 

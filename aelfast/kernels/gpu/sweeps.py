@@ -43,10 +43,10 @@ def soft_embed_backward(
 ) -> Gradients:
     for_hidden, for_weight, for_embedding, for_bias = needs
     hidden, grad = dense(hidden), dense(grad)
-    expected, top, lse = dense(soft.expected), dense(soft.top), dense(soft.lse)
+    expected, _, top, lse = soft = Soft(dense(soft.expected), soft.offset, dense(soft.top), dense(soft.lse))
     plan = _soft_plan(hidden, tables, True)
     if plan is None or not table.fits(SOFT_WEIGHT.value, hidden, tables, needs[1:]):
-        return blocked.soft_embed_backward(hidden, tables, Soft(expected, soft.offset, top, lse), grad, needs)
+        return blocked.soft_embed_backward(hidden, tables, soft, grad, needs)
 
     weight, embedding, biases, options = staged = stage(tables, hidden.dtype, plan)
     rows, (words, width), numbers = hidden.shape[0], weight.shape, numbers_of(options)
@@ -54,8 +54,7 @@ def soft_embed_backward(
     terms = empty_terms(hidden, SOFT_WEIGHT.value) if for_weight or for_bias else None
     if for_hidden or terms is not None:
         if faster := hopper.plan(hopper.Kind.EMBEDDING_BACKWARD, hidden, staged):
-            plan, soft = faster, Soft(expected, soft.offset, top, lse)
-            records = hopper.soft_backward(plan, hidden, staged, soft, grad)
+            plan, records = faster, hopper.soft_backward(faster, hidden, staged, soft, grad)
         else:
             records, seeds = floats(hidden, plan.splits * rows * record_floats(width)), seeds_of(options)
             # Descending, it starts on the words that the forward sweep left in L2.
